@@ -9,6 +9,7 @@ import numpy as np
 from aligner.causes.catalogue import Fitted, Hypothesis, cause
 from aligner.causes.residual import relu
 from aligner.causes.site import Site
+from aligner.judge.levelling import MASKED
 from aligner.model.node import ACTIVATIONS, INPUT, LINEAR, Node, Rewrite
 from aligner.model.operators import evaluate, standard
 from aligner.trace.tensor import Array
@@ -143,19 +144,26 @@ def hard_sigmoid_constants(site: Site) -> Iterator[Fitted]:
     yield Fitted(using, [(slope, 0.5) for slope in (0.2, 1 / 6, 0.25) if abs(slope - right[0]) > 1e-3])
 
 
-@cause("activation.table", ACTIVATIONS, "Interpolate between the table's entries, or accept the cause.")
+@cause("activation.table", ACTIVATIONS, "Use a finer table and interpolate, or accept the cause.")
 def lookup_table(site: Site) -> Iterator[Hypothesis]:
-    """The argument is cut to the table's step. Its ends are unknown, so the match is rough."""
+    """A table over -8..8, read at one entry or between two. Its ends are a guess, so the match is rough."""
 
-    def cut(step: float, to_whole: Rewrite, x: Array) -> Array:
-        return np.asarray(to_whole(x / step) * step)
+    def looked_up(step: float, to_whole: Rewrite | None, node: Node, x: Array, *rest: Array) -> Array:
+        knots = np.arange(-8, 8 + step, step, dtype=x.dtype)
+        at = x if to_whole is None else to_whole(x / step) * step
+        inside = np.interp(at, knots, standard(node, knots, *rest))
+        return np.where(np.abs(x) < 8, inside, standard(node, x, *rest)).astype(x.dtype)
 
     smooth = site.node.op not in ("Relu", "Clip", "LeakyRelu", "PRelu") and not site.node.quant
     for step in (2.0**-bits for bits in range(8)) if smooth else ():
-        for to_whole in (np.rint, np.floor):
-            edit = site.node.reading(0, partial(cut, step, to_whole))
-            message = f"The port cuts its {_name(site)}'s argument to steps of {step:g}, as a table does."
-            rule = f"{site.node.op} {step} {to_whole.__name__}"
+        for how, to_whole in {
+            "the nearest entry of": np.rint,
+            "the entry below in": np.floor,
+            "a line through": None,
+        }.items():
+            edit = site.node.computing(partial(looked_up, step, to_whole), separable=True)
+            message = f"The port's {_name(site)} is {how} a table with steps of {step:g}."
+            rule = f"{site.node.op} {step} {how}"
             yield Hypothesis(edit, message, port=step, reference=0, rule=rule, rare=True, rough=True)
 
 
@@ -177,6 +185,9 @@ def other_softmax(site: Site) -> Iterator[Hypothesis]:
             yield Hypothesis(
                 node.becoming("Softmax", axis=axis), message, port=axis, reference=right, rule=str(axis)
             )
+            if (x < MASKED).any():  # a line that is all masked has no softmax, and a port may give it zeros
+                edit = node.becoming("Softmax", axis=axis).writing(partial(np.multiply, x > MASKED))
+                yield Hypothesis(edit, message, port=axis, reference=right, rule=f"{axis}, masked")
     edit = node.reading(0, lambda x: x * math.log(2))
     yield Hypothesis(edit, "The port's softmax is in base 2.", port=2, reference="e", rule="base")
     edit = node.computing(lambda _, x: np.exp(x) / np.exp(x).sum(right, keepdims=True))

@@ -222,7 +222,7 @@ def projections_swapped(site: Site) -> Iterator[Hypothesis]:
             if ours is not theirs
         ]
         if swaps:
-            edits = [edit for ours, theirs in swaps for edit in _borrowing(site, ours, theirs)]
+            edits = [edit for ours, theirs in swaps for edit in borrowing(site, ours, theirs)]
             port = "".join("QKV"[siblings.index(source) % 3] for source in sources)
             message = (
                 "The port computes "
@@ -238,7 +238,7 @@ def projections_swapped(site: Site) -> Iterator[Hypothesis]:
             )
 
 
-def _borrowing(site: Site, ours: Node, theirs: Node) -> Iterator[Node]:
+def borrowing(site: Site, ours: Node, theirs: Node) -> Iterator[Node]:
     graph = site.graph
     layer = Linear.at(graph, theirs, {})
     assert layer

@@ -4,20 +4,37 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 
+import numpy as np
+
 from aligner.causes.catalogue import CAUSES, Cause, Fitted, Hypothesis
-from aligner.causes.quant import with_folded_zero_point
+from aligner.causes.integers import with_folded_zero_point
 from aligner.causes.site import Site
 from aligner.judge.evidence import Evidence
+from aligner.model.graph import Graph
+from aligner.model.node import LINEAR
 from aligner.model.operators import ReplayError
 
-# When time is short, earlier families are tried first; `quant` is already imported.
+# When time is short, earlier families are tried first.
 for _family in (
-    *("attention", "recurrent", "padding", "inputs", "norm", "residual", "weights", "layout", "bias"),
-    *("activation", "window", "memory", "precision", "dump", "fixed_point", "scale"),
+    *(
+        "quant",
+        "fixed_point",
+        "attention",
+        "recurrent",
+        "padding",
+        "inputs",
+        "norm",
+        "residual",
+        "weights",
+        "layout",
+        "bias",
+    ),
+    *("activation", "window", "memory", "precision", "dump", "scale"),
+    *("slips.integers", "slips.constants", "slips.picture", "slips.tensors"),
 ):
     import_module(f"aligner.causes.{_family}")
 
@@ -56,6 +73,10 @@ class Candidate:
         return self.parts[0] if isinstance(self.parts[0], Fitted) else None
 
     @property
+    def rare(self) -> bool:
+        return self.example.rare or not self.cause.listed
+
+    @property
     def starts(self) -> list[Params]:
         return [_params(start) for start in self.fitted.starts] if self.fitted else [()]
 
@@ -72,9 +93,9 @@ class Candidate:
         return [part.make(*params) if isinstance(part, Fitted) else part for part in self.parts]
 
 
-def candidates(evidence: Evidence, only: Container[str] | None = None) -> list[Candidate]:
+def candidates(evidence: Evidence, causes: Sequence[Cause] = CAUSES) -> list[Candidate]:
     """Common mistakes before rare ones; of each, those made everywhere, then those at the last nodes."""
-    singles = list(_proposed(evidence, only))
+    singles = list(_proposed(evidence, causes))
     by_rule: dict[tuple[Cause, str, str], list[Candidate]] = defaultdict(list)
     for single in singles:
         for rule in single.example.rules:
@@ -99,10 +120,25 @@ def candidates(evidence: Evidence, only: Container[str] | None = None) -> list[C
         *(single for single in singles if single.example.nodes[0].op == "Input"),
     ]
     ordered += sorted(singles, key=lambda single: -min(position.get(place, 0) for place in single.places))
-    return sorted(dict.fromkeys(ordered), key=lambda candidate: candidate.example.rare)
+    return sorted(dict.fromkeys(ordered), key=lambda candidate: candidate.rare)
 
 
-def _proposed(evidence: Evidence, only: Container[str] | None) -> Iterator[Candidate]:
+def by_turns(waiting: Iterable[Candidate], graph: Graph) -> list[Candidate]:
+    """Each cause gets an equal share of the work at each node, however many costly variants it has."""
+    spent: dict[tuple[Cause, frozenset[str]], float] = defaultdict(float)
+
+    def due(candidate: Candidate) -> float:
+        node = candidate.example.nodes[0]
+        rewritten = node.op in LINEAR and any(index == 1 for index, _ in node.reads)
+        work = 1 + np.size(graph.constants.get(node.inputs[1], ())) / 1e5 if rewritten else 1
+        turn = candidate.cause, candidate.places
+        spent[turn] += work * (1 if candidate.cause.listed else 2)
+        return spent[turn]
+
+    return sorted(waiting, key=due)
+
+
+def _proposed(evidence: Evidence, causes: Sequence[Cause]) -> Iterator[Candidate]:
     if evidence.segment is None or evidence.graph is None:
         return
     sites = [
@@ -110,7 +146,7 @@ def _proposed(evidence: Evidence, only: Container[str] | None) -> Iterator[Candi
         for node in evidence.segment.nodes
         if node.output in evidence.graph.producer
     ]
-    for cause in (cause for cause in CAUSES if only is None or cause.name in only or cause.family in only):
+    for cause in causes:
         for site in sites:
             if (cause.ops is None or site.node.op in cause.ops) and not site.node.domain:
                 try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any
 
 from aligner.causes.site import Site
@@ -55,6 +56,8 @@ class Cause:
     propose: Propose
     fallback: bool
     """It stands only when no other cause does."""
+    listed: bool = True
+    """Else it is one of the open-ended `SLIPS`."""
 
     @property
     def family(self) -> str:
@@ -62,15 +65,20 @@ class Cause:
 
 
 CAUSES: list[Cause] = []
+SLIPS: list[Cause] = []
 
 
 def cause(
-    name: str, ops: Sequence[str] | None, fix: str, fallback: bool = False
+    name: str, ops: Sequence[str] | None, fix: str, fallback: bool = False, listed: bool = True
 ) -> Callable[[Propose], Propose]:
     """Add a cause that applies to nodes of these operators, or with None to all."""
 
     def register(propose: Propose) -> Propose:
-        CAUSES.append(Cause(name, ops, fix, propose, fallback))
+        (CAUSES if listed else SLIPS).append(Cause(name, ops, fix, propose, fallback, listed))
         return propose
 
     return register
+
+
+slip = partial(cause, fallback=True, listed=False)
+"""Add a mistake that is tried when no common cause fits, and is never `proved`."""

@@ -1,6 +1,5 @@
 """Mistakes of a power-of-two fixed-point port, seen against a float model. Its own integers are unknown."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -9,6 +8,7 @@ import numpy as np
 from aligner.causes.catalogue import Hypothesis, cause
 from aligner.causes.quant import SHIFT_FIX, shift_message
 from aligner.causes.site import Site
+from aligner.model.grid import power_above
 from aligner.model.node import LINEAR
 from aligner.trace.tensor import Array
 
@@ -39,21 +39,33 @@ def operands_keep_their_scales(site: Site) -> Iterator[Hypothesis]:
 
 @cause("quant.wrap", (*LINEAR, "Add"), "Clamp to the type's range before narrowing.")
 def wrapping_for_saturating(site: Site) -> Iterator[Hypothesis]:
-    if site.end.limits:
-        edit = site.biased.writing(partial(_wrapped, -site.end.limits[0]), separable=True)
-        yield Hypothesis(
-            edit, "Values out of range wrap round.", port="wraps", reference="saturates", rough=True
-        )
+    """Before the activation, or in place of all but its lower bound."""
+    if not site.evidence.blur.bits or site.is_affine(site.node):
+        return
+    wrap = partial(_wrapped, -site.end.limits[0] if site.end.limits else _range(site, site.end.output))
+    ways = {"before": [site.biased.writing(wrap, separable=True)]}
+    if site.end.op in ("Relu", "Clip"):
+        ways["after"] = [site.end.becoming("Relu").writing(wrap, separable=True)]
+    for way, edit in ways.items():
+        rules = way if len(ways) > 1 else ["before", "after"]
+        message = "Values out of range wrap round."
+        yield Hypothesis(edit, message, port="wraps", reference="saturates", rule=rules, rough=True)
 
 
 @cause("quant.accumulator", LINEAR, "Sum in int32.")
 def sixteen_bit_sums(site: Site) -> Iterator[Hypothesis]:
-    """They wrap at some power of two within the sums' range."""
-    largest = float(np.abs(site.segment.values[site.biased.output]).max())
-    for below in range(5) if site.evidence.blur.bits and largest else ():
-        half = 2.0 ** (math.floor(math.log2(largest)) - below)
-        if not site.end.limits or half != -site.end.limits[0]:
+    """They wrap at some power of two: likeliest that which the usual scales of weights and input give."""
+    bits, largest = site.evidence.blur.bits, _range(site, site.biased.output)
+    if not bits or not largest or not site.linear:
+        return
+    usual = 2.0**15 * power_above(site.linear.folded) * _range(site, site.node.inputs[0]) / 4.0 ** (bits - 1)
+    rules = {usual: "usual", 2 * usual: "twice the usual"}
+    for half in dict.fromkeys([*rules, *(largest / 2**below for below in range(1, 6))]):
+        if half and (not site.end.limits or half != -site.end.limits[0]):
             edit = site.biased.writing(partial(_wrapped, half), separable=True)
-            yield Hypothesis(
-                edit, f"The port's sums wrap round at {half:g}.", port=16, reference=32, rough=True
-            )
+            message = f"The port's sums wrap round at {half:g}."
+            yield Hypothesis(edit, message, port=16, reference=32, rule=rules.get(half), rough=True)
+
+
+def _range(site: Site, name: str) -> float:
+    return power_above(site.segment.values[name])

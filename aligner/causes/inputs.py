@@ -13,16 +13,16 @@ from aligner.model.node import INPUT, always
 from aligner.trace.tensor import Array
 
 _IMAGENET = np.array([0.485, 0.456, 0.406], np.float32), np.array([0.229, 0.224, 0.225], np.float32)
-_NORMALISED = "Prepare the input as the reference did, or read the raw input file that `align record` wrote."
+NORMALISED = "Prepare the input as the reference did, or read the raw input file that `align record` wrote."
 
 
-def _colour_axis(x: Array) -> int | None:
+def colour_axis(x: Array) -> int | None:
     return next((axis for axis in (1, x.ndim - 1, 0) if x.ndim > 2 and x.shape[axis] == 3), None)
 
 
-def _statistics(x: Array) -> tuple[Array, Array, str]:
+def statistics(x: Array) -> tuple[Array, Array, str]:
     """The usual normalisation that would have made these values from pixels of 0 to 1."""
-    axis = _colour_axis(x)
+    axis = colour_axis(x)
     low, high = float(x.min()), float(x.max())
     shape = [3 if index == axis else 1 for index in range(x.ndim)]
     if low >= 0:
@@ -34,9 +34,9 @@ def _statistics(x: Array) -> tuple[Array, Array, str]:
 
 @cause("input.channels", (INPUT,), "Swap red and blue when reading the image.")
 def rgb_for_bgr(site: Site) -> Iterator[Hypothesis]:
-    axis = _colour_axis(site.x)
+    axis = colour_axis(site.x)
     if axis is not None:
-        mean, std, _ = _statistics(site.x)
+        mean, std, _ = statistics(site.x)
         hypothesis = partial(
             Hypothesis, message="The port has red and blue swapped.", port="BGR", reference="RGB"
         )
@@ -45,12 +45,12 @@ def rgb_for_bgr(site: Site) -> Iterator[Hypothesis]:
             yield hypothesis(site.node.writing(lambda x: (np.flip(x * std + mean, axis) - mean) / std))
 
 
-@cause("input.normalisation", (INPUT,), _NORMALISED)
+@cause("input.normalisation", (INPUT,), NORMALISED)
 def usual_slips(site: Site) -> Iterator[Hypothesis]:
     """A step of (pixel / 255 - mean) / std is left out, swapped, reversed or inverted."""
     if site.x.dtype.kind != "f":
         return
-    mean, std, right = _statistics(site.x)
+    mean, std, right = statistics(site.x)
     pixels = site.x * std + mean
     slips = {
         "does not divide the pixels by 255": (255 * pixels - mean) / std,
@@ -73,9 +73,9 @@ def usual_slips(site: Site) -> Iterator[Hypothesis]:
             yield Hypothesis(edit, f"The port {slip}.", port=slip, reference=right)
 
 
-@cause("input.normalisation", (INPUT,), _NORMALISED, fallback=True)
+@cause("input.normalisation", (INPUT,), NORMALISED, fallback=True)
 def any_gain_and_offset(site: Site) -> Iterator[Fitted]:
-    axis = _colour_axis(site.x)
+    axis = colour_axis(site.x)
     shape = [-1 if index == axis else 1 for index in range(site.x.ndim)]
 
     def using(*values: float) -> Hypothesis:
@@ -93,7 +93,7 @@ def any_gain_and_offset(site: Site) -> Iterator[Fitted]:
 
 @cause("input.crop", (INPUT,), "Crop or resize from the same origin as the reference.")
 def off_by_a_pixel(site: Site) -> Iterator[Hypothesis]:
-    if site.x.ndim != 4 or _colour_axis(site.x) == 3:
+    if site.x.ndim != 4 or colour_axis(site.x) == 3:
         return
     for steps in itertools.product((0, 1, -1), repeat=2):
         for mode in ("edge", "constant") if any(steps) else ():
@@ -105,7 +105,7 @@ def off_by_a_pixel(site: Site) -> Iterator[Hypothesis]:
 @cause("input.sign", (INPUT,), "Subtract 128 from each pixel instead of casting it to int8.")
 def cast_to_signed(site: Site) -> Iterator[Hypothesis]:
     """Pixels from 128 up wrap round to negative values."""
-    mean, std, _ = _statistics(site.x)
+    mean, std, _ = statistics(site.x)
     message = "The port casts unsigned pixels to int8, so those from 128 up wrap round."
     pixels = (site.x * std + mean) * 255
     wrapped = pixels - 256 * (pixels > 127.5)

@@ -1,37 +1,23 @@
 """Buffers that hold the wrong thing, and loops that stop early."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 
+from aligner.causes.buffers import LEFTOVERS, as_buffer, leftovers, tenants
 from aligner.causes.catalogue import Hypothesis, cause
+from aligner.causes.norm import SELF_NORMS
 from aligner.causes.residual import relu
 from aligner.causes.site import Site
-from aligner.judge.evidence import Earlier
-from aligner.model.node import LINEAR, RowWise, always
+from aligner.model.node import LINEAR, Node, Rewrite, RowWise, always
 from aligner.model.window import POOLS
 from aligner.trace.tensor import Array
 
 _LAYERS = (*LINEAR, *POOLS, "GlobalAveragePool", "ReduceMean")
+_WRITERS = (*_LAYERS, *SELF_NORMS, "Resize", "Concat")
 _LANES = (2, 4, 8, 16, 32)
-
-
-def _as_buffer(site: Site, load: Callable[[], Array], like: Array) -> Array:
-    """Another tensor's bytes, seen through this one's shape. What lies beyond them is taken as zeros."""
-    values = load()
-    if values.shape == like.shape:
-        return values
-    flat = site.evidence.to_memory(values)[: like.size]
-    return site.evidence.from_memory(np.pad(flat, (0, like.size - flat.size)), like.shape)
-
-
-def _tenants(site: Site, count: int) -> list[Earlier]:
-    """The earlier tensors that a reused buffer may still hold."""
-    held = [tensor for tensor in site.earlier if len(tensor.shape) > 1]
-    dumped = [tensor for tensor in held if tensor.dumped]
-    # A port that dumps nearly every layer has no tensors besides.
-    return (dumped if 2 * len(dumped) >= len(held) > 8 else held)[:count]
 
 
 @cause("memory.uncleared", _LAYERS, "Set the output to zero, or to the bias, before summing into it.")
@@ -39,11 +25,13 @@ def uncleared(site: Site) -> Iterator[Hypothesis]:
     """The sums start from whatever the buffer held."""
     add = site.next(site.biased)
     shortcut = add.inputs if add and site.residual_role() else ()  # adding that again is residual.doubled
-    held = {t.label: t.load for t in _tenants(site, 12) if t.name not in shortcut}
+    held = {t.label: t.load for t in tenants(site, 12) if t.name not in shortcut}
     for node in dict.fromkeys((site.end, site.biased, site.node)):
         if (previous := site.evidence.last_run(node.output)) is not None:
             held[f"{node.name}'s output from the run before"] = partial(np.asarray, previous)
-    for label, load in held.items():
+    beyond = [(LEFTOVERS, load) for load in leftovers(site, site.y.size)]
+    short = all(math.prod(tensor.shape) < site.y.size for tensor in tenants(site, 2)[1:])
+    for label, load in [*held.items(), *beyond * short]:
         for node in dict.fromkeys((site.biased, site.node)):
             edit = node.writing(_added(site, load, site.segment.values[node.output]))
             message = f"The port sums into a buffer that still holds {label}."
@@ -53,14 +41,14 @@ def uncleared(site: Site) -> Iterator[Hypothesis]:
 def _added(site: Site, load: Callable[[], Array], like: Array) -> RowWise:
     def some(y: Array, channels: Array) -> Array:
         if site.evidence.channel_last or len(like) > 1:
-            return np.asarray(y + _as_buffer(site, load, like)[:, channels])
+            return np.asarray(y + as_buffer(site, load, like)[:, channels])
         flat, size = load().reshape(-1), like[0, 0].size
         planes = (flat[channel * size :][:size] for channel in channels)
         return np.asarray(
             y + np.stack([np.append(p, np.zeros(size - p.size, p.dtype)) for p in planes]).reshape(y.shape)
         )
 
-    return RowWise(lambda y: y + _as_buffer(site, load, y), some)
+    return RowWise(lambda y: y + as_buffer(site, load, y), some)
 
 
 @cause("memory.input", _LAYERS, "Check which buffer this layer reads, and who writes to it in between.")
@@ -69,9 +57,9 @@ def changed_input(site: Site) -> Iterator[Hypothesis]:
     name = site.node.inputs[0]
     if name in site.segment.producer:
         return
-    for tensor in (held for tenant in _tenants(site, 12) for held in site.read_as(name, tenant)):
+    for tensor in (held for tenant in tenants(site, 12) for held in site.read_as(name, tenant)):
         if tensor.name != name and tensor.shape == site.x.shape:
-            edit = site.node.reading(0, partial(_as_buffer, site, tensor.load))
+            edit = site.node.reading(0, partial(as_buffer, site, tensor.load))
             message = f"This layer reads {tensor.label}, not the input that was dumped."
             yield Hypothesis(edit, message, port=tensor.label, reference=name, rare=True)
     if (previous := site.evidence.last_run(name)) is not None:
@@ -83,10 +71,23 @@ def changed_input(site: Site) -> Iterator[Hypothesis]:
     yield Hypothesis(site.node.reading(0, relu), message, port="rectified", reference=name, rare=True)
 
 
-def _zeroed(axis: int, start: int, x: Array, blank: float = 0) -> Array:
+def _zeroed(axis: int, start: int, x: Array) -> Array:
     x = x.copy()
-    np.moveaxis(x, axis, 0)[start:] = blank
+    np.moveaxis(x, axis, 0)[start:] = 0
     return x
+
+
+def _unwritten(site: Site, cut: Rewrite) -> Iterator[Node]:
+    """The layer, with what `cut` sets to zero left as the buffer had it."""
+
+    def leaving(held: Callable[[], Array | float], y: Array) -> Array:
+        return np.where(cut(np.ones(y.shape, bool)), y, np.asarray(held(), y.dtype))
+
+    inner = site.end.output != site.segment.target  # else a fit of the wrong places says as much
+    stale = [partial(as_buffer, site, load, site.y) for load in leftovers(site, site.y.size)] if inner else []
+    for node in dict.fromkeys((site.end, site.biased, site.node)):
+        for held in (lambda: site.blank, *stale * (node is not site.node or node is site.biased)):
+            yield node.writing(partial(leaving, held))
 
 
 def _remainders(size: int) -> dict[int, int]:
@@ -96,7 +97,7 @@ def _remainders(size: int) -> dict[int, int]:
     }
 
 
-@cause("memory.remainder", _LAYERS, "Finish the vector loop with a scalar one for what is left.")
+@cause("memory.remainder", _WRITERS, "Finish the vector loop with a scalar one for what is left.")
 def outputs_left_over(site: Site) -> Iterator[Hypothesis]:
     """A vector loop over the outputs has no remainder loop."""
     shape, evidence = site.y.shape, site.evidence
@@ -104,10 +105,10 @@ def outputs_left_over(site: Site) -> Iterator[Hypothesis]:
     views["positions"] = ((*shape[:2], site.y[0, 0].size if len(shape) > 2 else 1), -1)
 
     def cut(view: tuple[int, ...], axis: int, start: int, y: Array) -> Array:
-        return _zeroed(axis, start, y.reshape(view), site.blank).reshape(shape)
+        return _zeroed(axis, start, y.reshape(view)).reshape(shape)
 
     def cut_flat(start: int, y: Array) -> Array:
-        return evidence.from_memory(_zeroed(0, start, evidence.to_memory(y), site.blank), shape)
+        return evidence.from_memory(_zeroed(0, start, evidence.to_memory(y)), shape)
 
     cuts: list[tuple[str, int, Callable[[int, Array], Array]]] = (
         [("values", site.y.size, cut_flat)] if len(shape) > 2 else []
@@ -117,10 +118,8 @@ def outputs_left_over(site: Site) -> Iterator[Hypothesis]:
     for what, size, rewrite in cuts:
         for start, lanes in _remainders(size).items():
             message = f"The port computes {start} of {size} {what}, as a loop that steps by {lanes} would."
-            for node in dict.fromkeys((site.end, site.node)):
-                yield Hypothesis(
-                    node.writing(partial(rewrite, start)), message, port=start, reference=size, rare=True
-                )
+            for edit in _unwritten(site, partial(rewrite, start)):
+                yield Hypothesis(edit, message, port=start, reference=size, rare=True)
 
 
 @cause("memory.remainder", LINEAR, "Finish the vector loop with a scalar one for what is left.")
@@ -148,10 +147,9 @@ def inputs_left_over(site: Site) -> Iterator[Hypothesis]:
                 yield Hypothesis(edit, message, port=start, reference=size, rare=True)
 
 
-@cause("memory.first_row", _LAYERS, "Advance the output pointer from row to row.")
+@cause("memory.first_row", _WRITERS, "Advance the output pointer from row to row.")
 def only_the_first_row(site: Site) -> Iterator[Hypothesis]:
     if site.y.ndim == 4 and site.y.shape[2] > 2:
         message = "The port writes only the first row of each channel."
-        for node in dict.fromkeys((site.end, site.node)):
-            edit = node.writing(partial(_zeroed, 2, 1, blank=site.blank), separable=True)
+        for edit in _unwritten(site, partial(_zeroed, 2, 1)):
             yield Hypothesis(edit, message, port=1, reference=site.y.shape[2], rare=True)

@@ -1,13 +1,15 @@
 """Where a window starts, what it finds outside the input, and how many windows there are."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from aligner.causes.buffers import LEFTOVERS, as_buffer, leftovers
 from aligner.causes.catalogue import Fitted, Hypothesis, cause
 from aligner.causes.geometry import fit_to, pads_text, with_window
 from aligner.causes.site import Site
@@ -122,6 +124,12 @@ def other_values(site: Site) -> Iterator[Hypothesis | Fitted]:
         )
         return np.pad(values, [(0, 0) if at >= axis else width for at, width in enumerate(widths)])
 
+    def stale(load: Callable[[], Array], x: Array, widths: list[tuple[int, int]]) -> Array:
+        inside = np.pad(np.ones(x.shape, bool), widths)
+        return np.where(inside, np.pad(x, widths), as_buffer(site, load, inside))
+
+    for load in leftovers(site, 4 * site.x.size * math.prod(window.kernel)) if op == "Conv" else ():
+        yield replace(padded(partial(stale, load), LEFTOVERS, "stale values", "stale"), rule=None, rough=True)
     if op == "MaxPool":
         yield padded(np.pad, "zeros", "zeros", "real zeros" if site.node.quant else "zeros")
     for mode, what in _MODES.items():

@@ -1,16 +1,21 @@
 """Arithmetic that is narrower than the rest of the port's."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from aligner.causes.catalogue import Hypothesis, cause
 from aligner.causes.norm import SELF_NORMS, normalise
 from aligner.causes.site import Site
-from aligner.judge.precision import BFLOAT16, FLOAT16, keep_bits
-from aligner.model.node import LINEAR, Rewrite
+from aligner.judge.metrics import rms
+from aligner.judge.precision import BFLOAT16, FLOAT16, Precision, keep_bits
+from aligner.model.node import LINEAR, Node, Rewrite
+from aligner.model.operators import per_channel
+from aligner.model.window import Window
 from aligner.trace.tensor import Array
+
+_MOST_TERMS = 3e7
 
 
 @cause("precision.weights", LINEAR, "Keep this layer's weights in float32, or accept the cause.")
@@ -66,6 +71,52 @@ def sixteen_bit_layer(site: Site) -> Iterator[Hypothesis]:
                         rare=True,
                         rough=True,
                     )
+
+
+@cause("precision.sums", LINEAR, "Sum in float32, or accept the cause.")
+def sixteen_bit_sums(site: Site) -> Iterator[Hypothesis]:
+    """Term by term, in the order of the plain loops. A sum on a rounding boundary may go either way."""
+    layer, evidence = site.linear, site.evidence
+    if (
+        not layer
+        or site.node.op == "ConvTranspose"
+        or site.node.attrs.get("group", 1) > 1
+        or not evidence.exact
+    ):
+        return
+    if (
+        site.resized
+        or rms(evidence.error) > 0.2 * rms(evidence.port)
+        or site.y.size * layer.weights.size > _MOST_TERMS * layer.gain.size
+    ):
+        return
+
+    def summed(
+        precision: Precision, taps_first: bool, node: Node, x: Array, weights: Array, *bias: Array
+    ) -> Array:
+        if node.op == "Conv":
+            window = Window.of(node, x.shape[2:], weights.shape[2:])
+            padded = np.pad(x, [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)])
+            terms = [(c, tap, part) for c in range(x.shape[1]) for tap, part in window.taps()]
+            terms.sort(key=lambda term: term[1] if taps_first else ())
+            products = (per_channel(weights[:, c, *tap], x) * padded[:, [c], *part] for c, tap, part in terms)
+        else:
+            rows = weights.T if layer.out_axis == 0 else weights
+            products = (x[..., [k]] * row for k, row in enumerate(rows))
+        total = reduce(
+            lambda total, product: precision.round(total + product), products, np.zeros(1, x.dtype)
+        )
+        return total + (per_channel(bias[0], total) if node.op == "Conv" else bias[0]) if bias else total
+
+    node, *rest = layer.with_folded(np.asarray)
+    for precision in (FLOAT16, BFLOAT16):
+        for taps_first in dict.fromkeys((False, layer.weights[0, 0].size > 1)):
+            edit = [node.computing(partial(summed, precision, taps_first), separable=True), *rest]
+            message = f"The port keeps this layer's running sums in {precision.name}."
+            rule = f"{precision.name} {taps_first}"
+            yield Hypothesis(
+                edit, message, port=precision.name, reference="float32", rule=rule, rare=True, rough=True
+            )
 
 
 @cause("precision.statistics", SELF_NORMS, "Sum in float32, and subtract the mean before squaring.")

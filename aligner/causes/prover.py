@@ -9,6 +9,7 @@ import numpy as np
 
 from aligner.causes.budget import Budget
 from aligner.causes.candidates import Candidate, Key, Params, candidates
+from aligner.causes.catalogue import CAUSES, SLIPS
 from aligner.causes.patterns import best_pattern, folded_epsilon, unexplained
 from aligner.causes.search import Known, Outcome, describe, search
 from aligner.causes.trial import Bench, Trial
@@ -27,14 +28,17 @@ class Explanation:
     edits: Sequence[Node] = ()
     output: Array | None = None
     """The segment's output with those edits."""
-    proved: dict[Key, Params] = field(default_factory=dict)
+    shown: dict[Key, Params] = field(default_factory=dict)
+    """The mistakes that the port makes beyond doubt."""
 
 
 def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
-    outcome = search(evidence, budget, 0.7, known) if evidence.segment else Outcome([], [], thorough=True)
+    outcome = (
+        search(evidence, budget, 0.85, known, slips=SLIPS) if evidence.segment else Outcome([], [], True)
+    )
     if outcome.best and outcome.best.healthy:
         return _of([outcome], outcome.proved)
-    steps = sorted(outcome.trials, key=_promise)
+    steps = sorted((trial for trial in outcome.trials if trial.candidate.cause.listed), key=_promise)
     likeliest = [*steps[:1], *sorted(steps, key=lambda trial: -trial.mended)[:1]]
     nearest = next(filter(_nearly, likeliest), None)
     if nearest and (pair := _two_mistakes([nearest], budget, {}, blind=False)):
@@ -49,6 +53,9 @@ def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
         return _of([outcome], proved=False)
     if pattern and pattern.complete:
         return Explanation([pattern.mistake], pattern.error_after, complete=True)
+    slipped = min((t for t in outcome.trials if not t.candidate.cause.listed), key=_promise, default=None)
+    beaten = min(0.25, 0.5 * nearest.left if nearest else 1, pattern.left if pattern else 1)
+    nearest = slipped if slipped and slipped.left < beaten and _nearly(slipped) else nearest
     helpful = nearest or next(
         (t for t in steps[:1] if _promise(t) < 0.7 and not t.candidate.cause.fallback), None
     )
@@ -70,7 +77,9 @@ def under_the_floor(
     evidence: Evidence, budget: Budget, known: Known, only: Container[str] | None
 ) -> Explanation | None:
     """Only an error that all but vanishes counts here, and it must stand against the whole catalogue."""
-    first = search(evidence, budget, 1.0, known, only)
+    causes = [cause for cause in CAUSES if only is None or cause.name in only or cause.family in only]
+    slips = [slip for slip in SLIPS if slip.family == "quant" and only is None]
+    first = search(evidence, budget, 1.0, known, causes, slips)
     if not first.convincing:
         pattern = folded_epsilon(evidence, budget)
         return Explanation([pattern.mistake], pattern.error_after, complete=True) if pattern else None
@@ -86,6 +95,8 @@ def _of(outcomes: Sequence[Outcome], proved: bool) -> Explanation:
     """The last outcome's segment holds every edit."""
     bests = [outcome.ties[0] for outcome in outcomes]
     segment = bests[-1].segment
+    slipped = not bests[0].candidate.cause.listed and outcomes[0].convincing
+    sure = proved or slipped
     places = {place for best in bests for place in best.candidate.places}
     return Explanation(
         [outcome.mistake(proved) for outcome in outcomes],
@@ -93,14 +104,14 @@ def _of(outcomes: Sequence[Outcome], proved: bool) -> Explanation:
         complete=True,
         edits=[node for node in segment.nodes if node.output in places],
         output=segment.output,
-        proved={key: best.params for best in bests for key in best.candidate.keys} if proved else {},
+        shown={key: best.params for best in bests for key in best.candidate.keys} if sure else {},
     )
 
 
 def _promise(trial: Trial) -> float:
     """Lower is better. A gain or an offset takes a bite out of any gross error, so it counts for less."""
     promise = min(trial.left, 1 - trial.mended)
-    return promise**0.25 if trial.candidate.cause.fallback else promise
+    return promise**0.25 if trial.candidate.cause.fallback and trial.params else promise
 
 
 def _nearly(trial: Trial) -> bool:
@@ -108,7 +119,7 @@ def _nearly(trial: Trial) -> bool:
     rough, fitted = trial.candidate.example.rough, bool(trial.params)
     if trial.left > 0.5 and trial.mended < (0.1 if rough else 0.7):
         return False
-    if trial.candidate.cause.fallback and trial.left > 0.02:
+    if trial.candidate.cause.fallback and fitted and trial.left > 0.02:
         return False
     left = trial.judgement.error.rel_l2
     if trial.bench.resized:
@@ -128,9 +139,9 @@ def _nearly(trial: Trial) -> bool:
 def _two_mistakes(steps: Sequence[Trial], budget: Budget, known: Known, blind: bool) -> Explanation | None:
     """Make one mistake, and search again. Each of the two must then stand up given the other."""
     for first in _first_steps(steps, known, blind):
-        if not budget.within(0.95):
+        if not budget.within(1.05):
             break
-        second = search(first.evidence, budget, 1.0, {})
+        second = search(first.evidence, budget, 1.1, {})
         partner = second.best or min(second.trials, key=_promise, default=None)
         if partner is None or _promise(partner) > 0.5:
             continue

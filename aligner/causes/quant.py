@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 
 import numpy as np
 
-from aligner.causes.catalogue import Hypothesis, Propose, cause
+from aligner.causes.catalogue import Hypothesis, cause
+from aligner.causes.integers import requantising, rounding, storing, wrapped
 from aligner.causes.site import Site
 from aligner.judge.steps import with_rule
 from aligner.model import integer
@@ -19,54 +19,10 @@ from aligner.model.rules import Rule, high_product, q31, shift_ties_away, shift_
 from aligner.trace.tensor import Array
 
 SHIFT_FIX = "Check the sign and the origin of the shift."
-Requantise = Callable[[Array, Array], Array]
-
-
-def _rounding(propose: Callable[[Site, Quantised], Iterator[Hypothesis]]) -> Propose:
-    """Call `propose` only for nodes that round onto a grid."""
-
-    @wraps(propose)
-    def guarded(site: Site) -> Iterator[Hypothesis]:
-        quant = site.node.quant
-        return propose(site, quant) if quant and integer.kind(site.node) else iter(())
-
-    return guarded
-
-
-def _requantising(node: Node, requantise: Requantise) -> Node:
-    assert node.quant
-    return with_rule(node, replace(node.quant.rule, name="mistaken", requantise=requantise))
-
-
-def _storing(node: Node, store: Callable[[Array], Array]) -> Node:
-    assert node.quant
-    return replace(node, quant=replace(node.quant, store=store))
-
-
-def _wrapped(values: Array, bits: int) -> Array:
-    half = 1 << (bits - 1)
-    return np.asarray((values + half) % (2 * half) - half)
-
-
-def with_folded_zero_point(site: Site, hypothesis: Hypothesis) -> Hypothesis | None:
-    """The same mistake with the weights, in a kernel whose bias holds zero point x weights."""
-    node, quant, (edit, *rest) = site.node, site.node.quant, hypothesis.nodes
-    if not (quant and quant.weighted and site.linear and node.has_input(2) and edit.output == node.output):
-        return None
-    grid, layer = quant.inputs[0], site.linear
-    if not grid or not grid.zero or all(index != 1 for index, _ in edit.reads[len(node.reads) :]):
-        return None
-
-    def corrected(bias: Array) -> Array:
-        change = np.moveaxis(layer.input(edit, 1) - layer.weights, layer.out_axis, 0)
-        return np.asarray(bias + grid.zero * change.reshape(len(change), -1).sum(axis=1, dtype=np.float64))
-
-    rule = [f"{rule}, raw" for rule in hypothesis.rules]
-    return replace(hypothesis, edit=[edit.reading(2, corrected), *rest], rule=rule)
 
 
 @cause("quant.truncation", None, "Add half of the divisor before shifting, or accept the cause.")
-@_rounding
+@rounding
 def truncating_shift(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
     def last_shift(sums: Array, multiplier: Array) -> Array:
         return np.asarray(np.right_shift(*high_product(sums, multiplier)))
@@ -117,20 +73,20 @@ def shift_message(bits: int) -> str:
 
 
 @cause("quant.shift", None, SHIFT_FIX)
-@_rounding
+@rounding
 def shift_off_by_bits(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
     def moved(bits: int, sums: Array, multiplier: Array) -> Array:
         return quant.rule.requantise(sums, multiplier * 2.0**bits)
 
     for bits in (sign * size for size in (1, 2, 3, 4, 8) for sign in (1, -1)):
-        edit = _requantising(site.node, partial(moved, bits))
+        edit = requantising(site.node, partial(moved, bits))
         yield Hypothesis(
             edit, shift_message(bits), port=-bits, reference=0, rule=str(bits), rare=abs(bits) > 1
         )
 
 
 @cause("quant.logical_shift", None, "Shift a signed value, so that the sign is kept.")
-@_rounding
+@rounding
 def logical_shift(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
     def unsigned(sums: Array, multiplier: Array) -> Array:
         high, shift = high_product(sums, multiplier)
@@ -143,14 +99,14 @@ def logical_shift(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
 
     message = "The port shifts as if unsigned, so negative sums saturate at the top."
     for rule in (unsigned, any_negative):
-        edit = _requantising(site.node, rule)
+        edit = requantising(site.node, rule)
         yield Hypothesis(edit, message, port="logical", reference="arithmetic", rule=rule.__name__)
 
 
 @cause(
     "quant.zero_point", None, "Subtract the input's zero point before the sum, and add the output's after it."
 )
-@_rounding
+@rounding
 def zero_point_ignored_or_negated(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
     node = site.node
     grids = {
@@ -179,7 +135,7 @@ def zero_point_ignored_or_negated(site: Site, quant: Quantised) -> Iterator[Hypo
                 edit, message, port=(1 - times) * grid.zero, reference=grid.zero, rule=f"{how} weights"
             )
         if zero := quant.output.zero:
-            edit = _storing(node, partial(np.add, -times * zero))
+            edit = storing(node, partial(np.add, -times * zero))
             hypothesis = partial(Hypothesis, port=(1 - times) * zero, reference=zero)
             message = f"The port {how} its output's zero point, {zero}."
             yield hypothesis(edit, message, rule=f"{how} out")
@@ -193,7 +149,7 @@ def _with_zero(grid: Grid, times: int, steps: Array) -> Array:
 
 
 @cause("quant.per_tensor", LINEAR, "Index the multiplier and the shift by the output channel.")
-@_rounding
+@rounding
 def one_scale_for_all_channels(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
     def single(pick: Callable[[Array], Array], sums: Array, multiplier: Array) -> Array:
         return quant.rule.requantise(sums, np.asarray(pick(multiplier)))
@@ -208,7 +164,7 @@ def one_scale_for_all_channels(site: Site, quant: Quantised) -> Iterator[Hypothe
     }
     weights = quant.inputs[1]
     for what, pick in picks.items() if weights and len(weights.quant.scale) > 1 else ():
-        edit = _requantising(site.node, partial(single, pick))
+        edit = requantising(site.node, partial(single, pick), separable=False)
         message = f"The port uses {what} for every channel."
         yield Hypothesis(
             edit, message, port="per tensor", reference="per channel", rule=what, rare="first" not in what
@@ -216,13 +172,13 @@ def one_scale_for_all_channels(site: Site, quant: Quantised) -> Iterator[Hypothe
 
 
 @cause("quant.accumulator", LINEAR, "Sum in int32.")
-@_rounding
+@rounding
 def sixteen_bit_sums(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
     bias = site.inputs[2].astype(np.int64) if site.node.has_input(2) else np.zeros(1, np.int64)
     bias = bias.reshape(-1, *(1,) * (site.y.ndim - 2))
     narrowed: dict[str, Callable[[Array], Array]] = {
-        "wrap": lambda sums: _wrapped(sums, 16),
-        "wrap before the bias is added": lambda sums: _wrapped(sums - bias, 16) + bias,
+        "wrap": lambda sums: wrapped(sums, 16),
+        "wrap before the bias is added": lambda sums: wrapped(sums - bias, 16) + bias,
         "saturate": lambda sums: np.clip(sums, -32768, 32767),
     }
 
@@ -230,30 +186,30 @@ def sixteen_bit_sums(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
         return quant.rule.requantise(narrow(sums), multiplier)
 
     for how, narrow in narrowed.items():
-        edit = _requantising(site.node, partial(through, narrow))
+        edit = requantising(site.node, partial(through, narrow), separable=False)
         yield Hypothesis(edit, f"The port's sums have 16 bits, and {how}.", port=16, reference=32, rule=how)
 
 
 @cause("quant.product_overflow", None, "Multiply in 64 bits: (int64_t) sum * multiplier.")
-@_rounding
+@rounding
 def product_in_32_bits(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
     def overflowing(bits: int, twice: bool, sums: Array, multiplier: Array) -> Array:
         mantissa, exponent = q31(multiplier)
         mantissa = shift_ties_up(mantissa, np.array(31 - bits))
-        product = _wrapped((sums << np.maximum(exponent, 0)) * mantissa, 32)
+        product = wrapped((sums << np.maximum(exponent, 0)) * mantissa, 32)
         shift = np.maximum(-exponent, 0)
         if twice:
             return shift_ties_away(shift_ties_up(product, np.array(bits)), shift)
         return shift_ties_up(product, bits + shift)
 
     for bits, twice in ((31, True), (31, False), (15, True), (15, False)):
-        edit = _requantising(site.node, partial(overflowing, bits, twice))
+        edit = requantising(site.node, partial(overflowing, bits, twice))
         message = "The product of the sum and the multiplier overflows 32 bits."
         yield Hypothesis(edit, message, port=32, reference=64, rule=f"{bits} {twice}")
 
 
 @cause("quant.wrap", None, "Clamp to the type's range before narrowing.")
-@_rounding
+@rounding
 def wrapping_for_saturating(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
     low, high = (limit - quant.output.zero for limit in quant.output.limits)
 
@@ -264,7 +220,7 @@ def wrapping_for_saturating(site: Site, quant: Quantised) -> Iterator[Hypothesis
         Hypothesis, message="Values out of range wrap round.", port="wraps", reference="saturates"
     )
     for floor in dict.fromkeys((-math.inf, low, 0 if site.end is not site.node else low)):
-        edit = _storing(site.node, partial(wrapping, floor))
+        edit = storing(site.node, partial(wrapping, floor))
         yield hypothesis(edit, rule=f"from {floor == low}, {floor == 0}")
         if site.end is not site.node:
             yield hypothesis([edit, site.end.becoming("Identity")], rule=f"bare {floor == low}, {floor == 0}")
@@ -290,7 +246,7 @@ def relu_at_raw_zero(site: Site) -> Iterator[Hypothesis]:
 
 
 @cause("quant.add_scales", ("Add", "Sub"), "Bring both operands to one scale before adding them.")
-@_rounding
+@rounding
 def operands_keep_their_scales(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
     first, second = quant.inputs
     if not first or not second:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from aligner.causes.budget import Budget
-from aligner.causes.candidates import Candidate, Key, Params, candidates
+from aligner.causes.candidates import Candidate, Key, Params, by_turns, candidates
+from aligner.causes.catalogue import CAUSES, Cause
 from aligner.causes.trial import Bench, Trial
 from aligner.judge.evidence import Evidence
 from aligner.model.node import LINEAR, POINTWISE
@@ -19,7 +20,7 @@ from aligner.result import Alternative, Confidence, Mistake
 from aligner.threads import in_parallel
 
 Known = Mapping[Key, Params]
-"""The mistakes that this port has been proved to make."""
+"""The mistakes that this port has been shown to make. A cause that was only likely has the rule ""."""
 
 _CLEAR_DROP = 8
 _AMPLE = 0.3  # seconds; a search that has not taken this long may as well finish
@@ -32,17 +33,21 @@ class Outcome:
     """Those that bring the error under the floor."""
     thorough: bool
     """Whether every mistake that could rival a match was tried."""
+    known: Known = field(default_factory=dict)
 
     @cached_property
     def ties(self) -> list[Trial]:
-        """The matches that do as well as any, the simplest first."""
+        """The matches that do as well as any: causes that the port has elsewhere first, then the simplest."""
         if not self.matches:
             return []
         least = min(self.matches, key=lambda trial: trial.judgement.error.rms).judgement
         exact = self.matches[0].bench.evidence.exact
         enough = 2 * least.error.rms + 4 * exact * least.floor.noise
+        tied = [trial for trial in self.matches if trial.judgement.error.rms <= enough]
+        seen = {name for name, _ in self.known}
         return sorted(
-            (trial for trial in self.matches if trial.judgement.error.rms <= enough), key=_complexity
+            tied,
+            key=lambda t: (t.candidate.cause.name not in seen or t.candidate.cause.fallback, _complexity(t)),
         )
 
     @property
@@ -61,7 +66,7 @@ class Outcome:
 
     @property
     def proved(self) -> bool:
-        return self.convincing and self.thorough and not self.rivals
+        return self.convincing and self.thorough and not self.rivals and self.ties[0].candidate.cause.listed
 
     def mistake(self, proved: bool) -> Mistake:
         alternatives = tuple(
@@ -77,7 +82,7 @@ class Outcome:
             advice += "the segment would tell them apart."
         elif not proved and self.thorough and not self.convincing:
             advice = "Too few values show it, or too faintly, for a proof. Try another input or a nearer tap."
-        elif not self.thorough:
+        elif not self.thorough and self.ties[0].candidate.cause.listed:
             advice = (
                 "Time ran out before every rival was tried. Raise --budget, or add a tap inside the segment."
             )
@@ -87,50 +92,95 @@ class Outcome:
 
 
 def search(
-    evidence: Evidence, budget: Budget, share: float, known: Known, only: Container[str] | None = None
+    evidence: Evidence,
+    budget: Budget,
+    share: float,
+    known: Known,
+    causes: Sequence[Cause] = CAUSES,
+    slips: Sequence[Cause] = (),
 ) -> Outcome:
     """Try candidates until `share` of the budget is spent. A match earns its rivals some more time."""
-    bench = Bench(evidence)
-    everything = candidates(evidence, only)
-    # The port makes these mistakes elsewhere, which no rival can say for itself.
-    for candidate in sorted((c for c in everything if not c.cause.fallback), key=lambda c: -len(c.parts)):
+    assert evidence.graph
+    bench, listed = Bench(evidence), candidates(evidence, causes)
+    repeated = [cause for cause in slips if any(name == cause.name for name, _ in known)]
+    if trial := _made_before(bench, [*listed, *candidates(evidence, repeated)], known, budget, 0.3 * share):
+        return Outcome([trial], [trial], thorough=True, known=known)
+    contest = _Contest(bench, budget, share, deque(candidate for candidate in listed if not candidate.rare))
+    rare = [candidate for candidate in listed if candidate.rare]
+    contest.run()
+    if not contest.decided and budget.within(share):
+        rare += candidates(evidence, slips)
+    contest.queue += by_turns(rare, evidence.graph)
+    contest.run()
+    return Outcome(contest.trials, contest.matches, not contest.queue or contest.settled(), known)
+
+
+def _made_before(
+    bench: Bench, among: Sequence[Candidate], known: Known, budget: Budget, share: float
+) -> Trial | None:
+    """The port makes this mistake elsewhere, which no rival can say for itself."""
+    particular = (c for c in among if not (c.cause.fallback and c.cause.listed))
+    for candidate in sorted(particular, key=lambda candidate: -len(candidate.parts)):
         for params in {known[key] for key in candidate.keys if key in known}:
             trial, passed = _checked(bench, candidate, params)
             if trial and passed and trial.params == params and _convincing(trial):
-                return Outcome([trial], [trial], thorough=True)
-        if not budget.within(0.3 * share):
-            break
-    queue = deque(everything)
-    trials: list[Trial] = []
-    matches: list[Trial] = []
+                return trial
+            if not budget.within(share):
+                return None
+    return None
 
-    def settled() -> bool:
+
+@dataclass
+class _Contest:
+    bench: Bench
+    budget: Budget
+    share: float
+    queue: deque[Candidate]
+    trials: list[Trial] = field(default_factory=list)
+    matches: list[Trial] = field(default_factory=list)
+    """The leader first."""
+    neighbours: set[str] = field(default_factory=set)
+
+    @property
+    def decided(self) -> bool:
+        """Whether a particular mistake leads, so that no slip could stand against it."""
+        return any(match.healthy and not match.candidate.cause.fallback for match in self.matches)
+
+    def run(self) -> None:
+        self._rivals_first()
+        for tried, passed in in_parallel(lambda item: _checked(*item), self._pending()):
+            self.trials += [tried] if tried else []
+            if tried and passed:
+                self.matches.append(tried)
+                self.matches.sort(key=lambda match: not match.healthy)
+                if self.matches[0] is tried:
+                    self.bench = Bench(self.bench.evidence, tight=True) if tried.healthy else self.bench
+                    self.neighbours = _around(self.bench.segment, tried.candidate.places)
+                self._rivals_first()
+
+    def settled(self) -> bool:
         """An error that falls a hundredfold in many values is not also made by a mistake somewhere else."""
-        strong = matches and matches[0].drop > 100 and matches[0].healthy and evidence.port.size >= 10
-        return (
-            bool(strong) and not _near(queue[0], matches[0].candidate, neighbours) and budget.spent > _AMPLE
-        )
+        leader = self.matches[0] if self.matches else None
+        strong = leader and leader.drop > 100 and leader.healthy and self.bench.evidence.port.size >= 10
+        return bool(strong) and not self._is_near(self.queue[0]) and self.budget.spent > _AMPLE
 
-    def pending() -> Iterator[tuple[Bench, Candidate]]:
-        while queue and not settled():
-            rival = bool(matches) and _near(queue[0], matches[0].candidate, neighbours)
-            if not budget.within(share + 0.5 * rival):
+    def _pending(self) -> Iterator[tuple[Bench, Candidate]]:
+        while self.queue and not self.settled():
+            if not self.budget.within(self.share + 0.5 * self._is_near(self.queue[0])):
                 break
-            yield bench, queue.popleft()
+            yield self.bench, self.queue.popleft()
 
-    neighbours: set[str] = set()
-    for tried, passed in in_parallel(lambda item: _checked(*item), pending()):
-        trials += [tried] if tried else []
-        if tried and passed:
-            matches.append(tried)
-            matches.sort(key=lambda match: not match.healthy)
-            if matches[0] is tried:
-                bench = Bench(evidence, tight=True) if tried.healthy else bench
-                neighbours = _around(bench.segment, tried.candidate.places)
-                rest = sorted(queue, key=lambda other: not _near(other, tried.candidate, neighbours))
-                queue.clear()
-                queue.extend(rest)
-    return Outcome(trials, matches, thorough=not queue or settled())
+    def _rivals_first(self) -> None:
+        decided = self.decided
+        waiting = [candidate for candidate in self.queue if candidate.cause.listed or not decided]
+        self.queue = deque(sorted(waiting, key=lambda candidate: not self._is_near(candidate)))
+
+    def _is_near(self, candidate: Candidate) -> bool:
+        if not self.matches:
+            return False
+        if len(self.matches[0].candidate.parts) > 1:
+            return len(candidate.parts) > 1 and not candidate.rare
+        return len(candidate.parts) == 1 and not candidate.places.isdisjoint(self.neighbours)
 
 
 def describe(trial: Trial, confidence: Confidence, **more: object) -> Mistake:
@@ -178,12 +228,6 @@ def _convincing(trial: Trial) -> bool:
     return varied and telling >= 3 + 4 * fitted and (telling - fitted) * np.log10(min(trial.drop, 1e7)) >= 9
 
 
-def _near(candidate: Candidate, match: Candidate, neighbours: set[str]) -> bool:
-    if len(match.parts) > 1:
-        return len(candidate.parts) > 1 and not candidate.example.rare
-    return len(candidate.parts) == 1 and not candidate.places.isdisjoint(neighbours)
-
-
 def _around(segment: Segment, places: frozenset[str]) -> set[str]:
     """Where an equivalent mistake can be: at these nodes, and next to them through pointwise ones."""
     around = set(places)
@@ -197,9 +241,14 @@ def _around(segment: Segment, places: frozenset[str]) -> set[str]:
     return around
 
 
-def _complexity(trial: Trial) -> tuple[bool, int, int, bool]:
+def _complexity(trial: Trial) -> tuple[bool, int, int, int]:
     candidate = trial.candidate
-    return candidate.cause.fallback, len(trial.params), len(candidate.parts), candidate.example.rare
+    return (
+        candidate.cause.fallback,
+        len(trial.params),
+        len(candidate.parts),
+        candidate.rare + (not candidate.cause.listed),
+    )
 
 
 def _identity(trial: Trial) -> tuple[str, str]:

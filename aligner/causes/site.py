@@ -125,6 +125,11 @@ class Site:
     def is_affine(self, node: Node) -> bool:
         return node.op in ("Add", "Mul") and any(map(self.is_constant, node.inputs))
 
+    @property
+    def residual(self) -> bool:
+        """Whether this is a residual add."""
+        return self.graph.skip_of(self.graph.producer[self.node.output]) is not None
+
     def residual_role(self) -> str | None:
         """ "skip" or "branch", if this layer's output goes straight into a residual add."""
         name = self.node.output

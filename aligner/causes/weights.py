@@ -126,15 +126,18 @@ def file_offset(site: Site) -> Iterator[Hypothesis]:
 def _shifted(offset: int, following: Array) -> RowWise:
     """What lies before the weights is unknown, and taken as zeros."""
 
-    def gather(w: Array, indices: Array) -> Array:
-        beyond = np.pad(following, (0, abs(offset))).take(indices - w.size, mode="clip")
-        values = np.where(indices < w.size, w.reshape(-1).take(indices, mode="clip"), beyond)
-        return np.where(indices < 0, 0, values).reshape(-1, *w.shape[1:])
+    def stretch(w: Array, start: int, stop: int) -> Array:
+        start, stop = start + offset, stop + offset
+        beyond = np.concatenate([following, np.zeros(abs(offset))])[
+            max(start - w.size, 0) : max(stop - w.size, 0)
+        ]
+        parts = np.zeros(min(stop, 0) - min(start, 0)), w.reshape(-1)[max(start, 0) : max(stop, 0)], beyond
+        return np.concatenate(parts, dtype=np.result_type(w, np.float32)).reshape(-1, *w.shape[1:])
 
     def rows(w: Array, indices: Array) -> Array:
-        return gather(w, indices[:, None] * w[0].size + np.arange(w[0].size) + offset)
+        return np.concatenate([stretch(w, row * w[0].size, (row + 1) * w[0].size) for row in indices])
 
-    return RowWise(lambda w: rows(w, np.arange(len(w))), rows)
+    return RowWise(lambda w: stretch(w, 0, w.size), rows)
 
 
 def _shifted_channel_last(offset: int, following: Array, w: Array) -> Array:

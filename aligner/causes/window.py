@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from aligner.causes.buffers import as_buffer
 from aligner.causes.catalogue import Fitted, Hypothesis, cause
 from aligner.causes.geometry import fit_to, with_window
 from aligner.causes.site import Site
@@ -31,6 +32,10 @@ def _others(right: Shape, choices: tuple[int, ...]) -> list[Shape]:
     ]
 
 
+def _as_laid_out(site: Site, y: Array) -> Array:
+    return as_buffer(site, lambda: y, site.y)
+
+
 def _changed(site: Site, other: Window, what: str, port: Shape, right: Shape) -> Iterator[Hypothesis]:
     """In a buffer of the right size, and in one of the size that follows."""
     message = f"The port uses a {what} of {shape_text(port)}; the model has {shape_text(right)}."
@@ -41,6 +46,9 @@ def _changed(site: Site, other: Window, what: str, port: Shape, right: Shape) ->
             yield Hypothesis(
                 edit, message, port=list(port), reference=list(right), rare=resized != site.resized
             )
+            if resized and not site.resized and site.end.output != site.segment.target:
+                edit = edit.writing(partial(_as_laid_out, site))  # the next layer reads on regardless
+                yield Hypothesis(edit, message, port=list(port), reference=list(right), rare=True)
 
 
 @cause("window.stride", WINDOWED, "Take the stride from the model, for each axis.")

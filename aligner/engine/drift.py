@@ -102,7 +102,7 @@ class Drift:
 
     def _survey(self, pair: Pair) -> Check:
         if pair.fixed_point:
-            from aligner.engine.fixed_point import scaled
+            from aligner.engine.scales import scaled
 
             pair = scaled(pair, lambda: self.reference.value(pair.name), self.options)
         return Check(pair, accumulated=accumulated(pair, self.reference.pairs.get(pair.name)))

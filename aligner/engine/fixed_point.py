@@ -1,71 +1,19 @@
-"""An integer port against a float reference: its scales, and what quantisation costs in each layer."""
+"""What quantisation costs in each layer of an integer port, against a float reference."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from aligner.engine.options import Options, matches
 from aligner.judge.metrics import measure, rms
-from aligner.model.grid import Grid
+from aligner.model.grid import Grid, power_above
 from aligner.model.node import LINEAR
-from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
-from aligner.pairing.pair import Pair, Slot
 from aligner.result import Mistake, Noise
-from aligner.trace.tensor import Array, Quant
-
-if TYPE_CHECKING:
-    from aligner.engine.replay import Replay
-
-FITTED = ", scale fitted"
-GUESSED = ", scale guessed"
-"""The ends of `Pair.matched`. A faulty layer fits no scale."""
-
-
-def with_scales(replay: Replay, pairs: Sequence[Pair], options: Options) -> tuple[Replay, list[Pair]]:
-    """In order, since each fit needs the layers before it. The replay then saturates where the port must."""
-    settled = []
-    for pair in pairs:
-        if pair.fixed_point and (slot := _quantised_twin(replay, pair.name)):
-            dtype = pair.tensor.dtype or (
-                slot.dtype if pair.tensor.nbytes == math.prod(pair.shape) else pair.dtype
-            )
-            old, pair = pair, replace(pair, slot=slot, dtype=dtype or pair.dtype)
-            replay = replay.moved(old, pair)
-        elif pair.fixed_point and pair.fits:
-            old, pair = pair, scaled(pair, partial(_expected, replay, pair.name), options)
-            if pair.matched.endswith(GUESSED):
-                pair = _fitted_in_another_order(replay, old, options) or pair
-            replay = replay.moved(old, pair)
-            if pair.matched.endswith(GUESSED):
-                old, pair = pair, _as_its_consumer_took_it(replay, pair, options)
-                replay = replay.moved(old, pair)
-            if pair.grid:
-                low, high = pair.grid.real(np.array(pair.grid.limits)).tolist()
-                node = replay.graph.between(replay.placed, pair.name)[-1]
-                replay = replay.edited([replace(node, limits=(low, high))])
-        settled.append(pair)
-    return replay, settled
-
-
-def scaled(pair: Pair, expected: Callable[[], Array | None], options: Options) -> Pair:
-    """The scale comes from the project file, the probe, or a fit."""
-    names = (pair.tensor.name, pair.name)
-    if stated := next((scale for pattern, scale in options.scales.items() if matches(pattern, names)), None):
-        return replace(pair, scale=Quant((stated.scale,), (stated.zero_point,)))
-    if pair.grid or not pair.fits or (values := expected()) is None or values.size != pair.count:
-        return pair
-    if "32" in pair.dtype and measure(replace(pair, dtype="float32").values(), values).rel_l2 < 0.01:
-        return pair  # floats that were declared as integers
-    fitted = replace(pair, scale=_fit(pair.values().reshape(-1), values.reshape(-1)))
-    close = _misfit(fitted, values) < (0.1 if pair.dtype.endswith("8") else 0.005)
-    return replace(fitted, matched=pair.matched + (FITTED if close else GUESSED))
+from aligner.trace.tensor import Array
 
 
 def saturation(noise: Noise) -> Mistake | None:
@@ -78,13 +26,20 @@ def saturation(noise: Noise) -> Mistake | None:
     return Mistake(cause="quant.saturation", confidence="likely", message=message, fix=fix, params=params)
 
 
-def saturating_inside(segment: Segment) -> Iterator[Segment]:
+def saturating_inside(segment: Segment) -> Iterator[tuple[Segment, str]]:
     """A scale that was chosen on other inputs may be a little too fine for a tensor that was not dumped."""
     for node in segment.nodes[:-1]:
-        fraction, exponent = math.frexp(float(np.abs(segment.values[node.output]).max(initial=0)))
-        if 0.5 < fraction < 0.75 and node.op not in LINEAR:
-            limit = 2.0 ** (exponent - 1)
-            yield segment.edited([replace(node, limits=(-limit, limit))])
+        values = segment.values[node.output]
+        limit = power_above(values) / 2
+        if np.abs(values).max(initial=0) < 1.5 * limit and node.op not in LINEAR:
+            remark = f"{node.output} was not dumped, and seems to saturate at {limit:g}. Tap it to be sure."
+            yield segment.edited([replace(node, limits=(-limit, limit))]), remark
+
+
+def outgrown(segment: Segment, reference: Callable[[str], Array | None]) -> bool:
+    """Whether a tensor that was not dumped is too large for a scale that was chosen for the reference."""
+    both = ((segment.values[node.output], reference(node.output)) for node in segment.nodes[:-1])
+    return any(theirs is not None and power_above(ours) > power_above(theirs) for ours, theirs in both)
 
 
 def noise(port: Array, unclipped: Array, grid: Grid) -> Noise:
@@ -136,71 +91,3 @@ def truncation(port: Array, expected: Array, grid: Grid) -> Mistake | None:
         fix="Add half of the divisor before shifting, or accept the cause.",
         params={"port": round(bias, 2), "reference": 0},
     )
-
-
-def _misfit(pair: Pair, expected: Array) -> float:
-    """The relative error beyond the output's own rounding and saturation."""
-    assert pair.grid
-    expected = np.clip(expected, *pair.grid.real(np.array(pair.grid.limits)))
-    error = measure(pair.values(), expected)
-    return max(error.rms - pair.grid.step, 0) / (error.expected_rms or 1)
-
-
-def _fitted_in_another_order(replay: Replay, pair: Pair, options: Options) -> Pair | None:
-    """Only the scale is kept. Whether that order is a fault is for the next layer to say."""
-    expected = partial(_expected, replay, pair.name)
-    others = (
-        scaled(replace(pair, axes=axes), expected, options) for axes in pair.orders() if axes != pair.axes
-    )
-    return next((replace(other, axes=pair.axes) for other in others if other.matched.endswith(FITTED)), None)
-
-
-def _as_its_consumer_took_it(replay: Replay, pair: Pair, options: Options) -> Pair:
-    """The next layer's bias, or its other operand, pins the scale that the port meant."""
-    following = replay.graph.next_known(replay.placed, pair.name)
-    consumer = replay.placed[following[0]] if following else None
-    if not consumer or not consumer.fixed_point or not pair.scale:
-        return pair
-
-    def misfit(option: Pair) -> float:
-        expected = _expected(replay.moved(pair, option), consumer.name)
-        fitted = scaled(consumer, lambda: expected, options)
-        return _misfit(fitted, expected) if fitted.grid and expected is not None else math.inf
-
-    nearest = round(math.log2(pair.scale.scale[0]))
-    powers = [replace(pair, scale=Quant((2.0 ** (nearest + k),), (0,))) for k in (0, 1, -1, 2, -2, 3, -3)]
-    return min((pair, *powers), key=lambda option: misfit(option) * (0.8 if option is pair else 1))
-
-
-def _quantised_twin(replay: Replay, name: str) -> Slot | None:
-    """A quantised model's float input or output has a twin of integers, which an integer port holds."""
-    graph = replay.graph
-    after, before = graph.following(name, "Identity"), graph.producer[name]
-    twin = after.output if after else before.inputs[0] if before.op == "Identity" else ""
-    return replay.reference.slots.get(twin) if twin in graph.grids and twin not in replay.placed else None
-
-
-def _expected(replay: Replay, name: str) -> Array | None:
-    try:
-        return replay.segment(name).output
-    except ReplayError:
-        return replay.reference.value(name)
-
-
-def _fit(integers: Array, expected: Array) -> Quant:
-    """A scale near a power of two is that power. After a gross fault only the sizes are left to go by."""
-    inside = (integers > integers.min()) & (integers < integers.max()) & np.isfinite(expected)
-    q, real = (side[inside if inside.sum() >= 8 else ...].astype(np.float64) for side in (integers, expected))
-    related = measure(q - q.mean(), real - real.mean()).cosine > 0.9
-    if related and np.ptp(real):
-        slope, intercept = np.polyfit(real, q, 1)
-        scale, zero = 1 / slope, round(intercept)
-    else:
-        zero = int(integers.min()) if expected.min() >= 0 and integers.min() < -64 else 0
-        scale = (rms(expected) or 1.0) / (rms(integers - zero) or 1.0)
-    power = 2.0 ** round(math.log2(scale))
-    if abs(zero) <= max(0.05 * float(np.abs(q).max(initial=0)), 1) and (
-        not related or abs(scale / power - 1) < 0.12
-    ):
-        return Quant((power,), (0,))
-    return Quant((float(scale),), (zero,))

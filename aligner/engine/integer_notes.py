@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from aligner.engine.fixed_point import FITTED, GUESSED
+from aligner.engine.scales import FITTED, GUESSED
 from aligner.result import Layer, Note
 
 _RANKED = 3

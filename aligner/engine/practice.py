@@ -51,7 +51,9 @@ class Practice:
     def of(cls, checks: Sequence[Check], stated: str | None, replay: Replay | None = None) -> Practice:
         if stated:
             return cls(PRECISIONS[stated], PRECISIONS[stated], "as stated")
-        layers = [c for c in checks if c.judgement and c.pair.slot.op != INPUT and not c.pair.grid]
+        layers = [
+            c for c in checks if (c.judgement or c.rounded) and c.pair.slot.op != INPUT and not c.pair.grid
+        ]
         # A layer that makes no rounding error of its own, such as a ReLU, says nothing.
         telling = [c for c in layers if c.rounded or (c.precision is FLOAT32 and c.error > 0)]
         weighted = [c for c in telling if c.weighted]
@@ -62,8 +64,12 @@ class Practice:
             precision = Counter(check.precision for check in narrow).most_common(1)[0][0]
             return cls(precision, precision, f"{len(narrow)} of {len(layers)} tensors are stored in 16 bits")
         if replay and (weights := _narrow_weights(replay, weighted)):
-            return cls(FLOAT32, weights, "rounding the model's weights reproduces the port")
+            return cls.of_weights(weights)
         return cls()
+
+    @classmethod
+    def of_weights(cls, precision: Precision) -> Practice:
+        return cls(FLOAT32, precision, "rounding the model's weights reproduces the port")
 
     def allows(
         self, check: Check, segment: Segment, graph: Graph, feeds: Sequence[Check], stated: bool
@@ -118,6 +124,11 @@ def stray(check: Check, port: Array, expected: Array) -> Mistake:
 def _narrow_weights(replay: Replay, weighted: Sequence[Check]) -> Precision | None:
     """Converters round the weights by default. Most layers are then off, and rounding ours mends them."""
     off = [c for c in weighted if c.error > 50 * FLOAT32.unit and c.replayed and not (c.blur and c.passed)]
+    tables = [
+        check.precision for check in weighted if check.op == "Gather" and check.rounded and check.passed
+    ]
+    if tables and len(off) == len(weighted):
+        return tables[0]  # its rows show it outright, and no layer speaks against it
     slight = [check for check in off if check.error < 0.2]
     if not slight or 2 * len(off) <= len(weighted):
         return None

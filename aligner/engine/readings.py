@@ -33,11 +33,18 @@ def reread(replay: Replay, pair: Pair, consumer_fails: bool, habits: Container[A
         closer = errors[other] < (0.999 if later else 0.5) * as_it_lies
         if closer or (consumer_fails and other.axes != pair.axes and errors[other] < min(3, 30 * as_it_lies)):
             exact = _small(other, errors[other])
-            if exact and (other.dtype, other.swapped) != (pair.dtype, pair.swapped):
+            retyped = (other.dtype, other.swapped) != (pair.dtype, pair.swapped)
+            if exact and retyped and itemsize(pair.dtype) > 1:
                 return other  # no port computes the right bits by mistake
+            if exact and pair.slot.unflattened and not other.axes and not retyped and other.name == pair.name:
+                return other  # a port may put its map into the model's order as it flattens it
             agrees = _consumer_agrees(replay, replay.moved(pair, other), pair.name, leaning=closer)
             usual = other.axes != pair.axes and other.axes in habits
-            if agrees or (agrees is None and exact and (usual or _harmless_alone(replay, pair, other))):
+            if agrees or (
+                agrees is None
+                and exact
+                and (usual or (retyped and not consumer_fails) or _harmless_alone(replay, pair, other))
+            ):
                 return other
     return None
 

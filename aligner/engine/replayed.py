@@ -12,9 +12,11 @@ from aligner.engine.check import Check
 from aligner.engine.drift import Drift
 from aligner.engine.practice import Practice, stray, without_subnormal_weights
 from aligner.engine.reference_check import reference_mistake
+from aligner.engine.scales import GUESSED
+from aligner.engine.scaling import with_scales
 from aligner.engine.scene import Scene
 from aligner.engine.survey import describe, reread, survey
-from aligner.judge.precision import FLOAT16, FLOAT32, coarsest, precision_of
+from aligner.judge.precision import FLOAT16, FLOAT32, PRECISIONS, coarsest, precision_of
 from aligner.judge.steps import TABLE_ALLOWANCE
 from aligner.judge.verdict import judge
 from aligner.model import integer
@@ -28,7 +30,7 @@ from aligner.threads import in_parallel
 
 class Replayed(Scene):
     def run(self, pairs: Sequence[Pair]) -> list[Check]:
-        self.replay, pairs = fixed_point.with_scales(self.replay, pairs, self.options)
+        pairs = with_scales(self, pairs)
         if self.replay.graph.grids:
             self.replay, rules = rounding.learn(self.replay, pairs)
             self.rounding = {kind: rounding.name(possible) for kind, possible in rules.items()}
@@ -80,9 +82,11 @@ class Replayed(Scene):
         port, segment = self.levelled(check, segment)
         terms = (check.precision, check.blur, check.given_floor(self.options))
         check.judgement = judge(port, segment, *terms)
-        if not check.passed:
-            others = (judge(port, other, *terms) for other in self._as_also_right(check, segment))
-            check.judgement = next((other for other in others if other.passed), check.judgement)
+        for other, remark in () if check.passed else self._as_also_right(check, segment):
+            if (judgement := judge(port, other, *terms)).passed:
+                check.judgement = judgement
+                check.notes += [Note(remark, "quant.saturation", check.names[0])] if remark else []
+                break
         check.replayed = True
         if check.passed:
             return
@@ -93,12 +97,22 @@ class Replayed(Scene):
                 raise ReplayError("a replay does not reproduce the reference")
             check.blame([mistake], self.options, complete=True)
         else:
-            self.blame(check, segment, self.diagnosis.explain(check, self.evidence(check, segment)))
+            self._explain(check, segment)
 
-    def _as_also_right(self, check: Check, segment: Segment) -> Iterator[Segment]:
-        """The segment as a correct port may have it, beyond what the floor allows for."""
+    def _explain(self, check: Check, segment: Segment) -> None:
+        explanation = self.diagnosis.explain(check, self.evidence(check, segment))
+        narrow = next((m for m in explanation.mistakes if m.cause == "precision.weights"), None)
+        if narrow and not self.healthy and self.practice.weights is FLOAT32 and not self.options.precision:
+            # No layer speaks for float32 weights. Gross faults had hidden the port's practice.
+            self.practice = self.diagnosis.practice = Practice.of_weights(PRECISIONS[narrow.params["port"]])
+            self._judge(check)
+        else:
+            self.blame(check, segment, explanation, self._in_doubt(check, segment))
+
+    def _as_also_right(self, check: Check, segment: Segment) -> Iterator[tuple[Segment, str]]:
+        """The segment as a correct port may have it, beyond what the floor allows for; and what to say."""
         if (self.practice.tensors, self.practice.weights) == (FLOAT32, FLOAT16):
-            yield without_subnormal_weights(segment, self.replay.graph)
+            yield without_subnormal_weights(segment, self.replay.graph), ""
         if check.pair.fixed_point:
             yield from fixed_point.saturating_inside(segment)
 
@@ -148,29 +162,18 @@ class Replayed(Scene):
             not kinds.isdisjoint(integer.TABLES)
         )
 
+    def _in_doubt(self, check: Check, segment: Segment) -> bool:
+        """An earlier fault fed it integers of no known scale, or may have made its inner tensors saturate."""
+        if any(feed.status != "ok" and feed.pair.matched.endswith(GUESSED) for feed in self.feeds(check)):
+            return True
+        reference = self.replay.reference.value
+        return check.pair.fixed_point and self.tainted(check) and fixed_point.outgrown(segment, reference)
+
     def _beyond_judging(self, check: Check, segment: Segment) -> bool:
-        """An earlier fault fed it NaN, values that its format cannot hold, or integers of no known scale."""
-        if any(
-            feed.status != "ok" and feed.pair.matched.endswith(fixed_point.GUESSED)
-            for feed in self.feeds(check)
-        ):
-            return True
-        if check.pair.fixed_point and self.tainted(check) and self._outgrown(segment):
-            return True
+        """An earlier fault fed it NaN, or values that its format cannot hold."""
         values = [*(segment.feeds[name] for name in check.feeds), segment.output]
         largest = min(check.precision.largest, 1e18)
         return self.tainted(check) and not all(np.abs(tensor).max(initial=0) < largest for tensor in values)
-
-    def _outgrown(self, segment: Segment) -> bool:
-        """Whether a tensor that was not dumped is too large for a scale that was chosen for the reference."""
-        usual = (
-            (segment.values[n.output], self.replay.reference.value(n.output)) for n in segment.nodes[:-1]
-        )
-        return any(
-            theirs is not None
-            and np.abs(ours).max(initial=0) > 2.0 ** np.frexp(np.abs(theirs).max(initial=0))[1]
-            for ours, theirs in usual
-        )
 
     def _from_dumps(self, check: Check, why: str) -> None:
         check.replayed, check.judgement = False, None

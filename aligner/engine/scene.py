@@ -11,16 +11,16 @@ from msgspec import structs
 from aligner.engine import sizes
 from aligner.engine.check import Check
 from aligner.engine.diagnosis import Diagnosis
-from aligner.engine.fixed_point import GUESSED
 from aligner.engine.practice import Practice
 from aligner.engine.replay import Replay
+from aligner.engine.scales import GUESSED
 from aligner.engine.tokens import first_wrong_position
 from aligner.judge.evidence import Evidence
 from aligner.judge.levelling import levelling, seen_through
 from aligner.judge.steps import grid_of, roundings, step_floor
 from aligner.judge.verdict import floor_of
 from aligner.model import integer
-from aligner.model.node import RECURRENT, Node
+from aligner.model.node import LINEAR, RECURRENT, Node
 from aligner.model.segment import Segment
 from aligner.trace.tensor import Array
 
@@ -102,26 +102,38 @@ class Scene:
             return self.replay.read(pair), segment
         return rewrite(self.replay.read(pair)), segment if viewed else seen_through(segment, rewrite)
 
-    def blame(self, check: Check, segment: Segment, explanation: Explanation | None) -> None:
+    def blame(
+        self, check: Check, segment: Segment, explanation: Explanation | None, doubtful: bool = False
+    ) -> None:
+        """A `doubtful` layer may only inherit its error, so nothing but a clear mistake counts there."""
         check.explanation = explanation
         if explanation is None:
             return
-        if self.shares(check, self.suspect) and not explanation.proved:
+        if self.shares(check, self.suspect) and not explanation.shown:
             check.conclude("inherited")
             return
         mistakes = explanation.mistakes
-        if check.pair.matched.endswith(GUESSED):  # a wrong guess at the scale would prove a gain
-            gains = ("scale.", "quant.shift")
-            mistakes = [
-                structs.replace(m, confidence="likely") if m.cause.startswith(gains) else m for m in mistakes
-            ]
+        gains = [mistake for mistake in mistakes if mistake.cause.startswith(("scale.", "quant.shift"))]
+        guessed = any(other.pair.matched.endswith(GUESSED) for other in (check, *self.feeds(check)))
+        again = bool(mistakes[0].nodes) and mistakes[0].cause in {
+            c.finding.cause for c in self.checks.values() if c.finding
+        }
+        if doubtful and ((guessed and gains) or not (explanation.shown or again)):
+            check.conclude("inherited")
+            return
+        if guessed:  # a wrong guess at a scale would prove a gain
+            mistakes = [structs.replace(m, confidence="likely") if m in gains else m for m in mistakes]
         check.blame(mistakes, self.options, explanation.complete, explanation.error_after)
         if check.finding and check.pair.fits and (length := self._sequence_length()):
             position = (
                 first_wrong_position(self.evidence(check, segment).wrong, length) if check.judgement else None
             )
             check.finding = structs.replace(check.finding, position=position)
+        # A port computes each part of a fused projection by itself, so each can have its own fault.
+        cuts = [node.inputs[0] for node in segment.nodes if node.op in ("Split", "Slice")]
+        apart = {node.output for cut in cuts if cut in segment.producer for node in segment.up_to(cut).nodes}
         inner = {node.output for node in segment.nodes} - {segment.target, *self.replay.placed}
+        inner -= apart if sum(node.op in LINEAR for node in segment.nodes) == 1 else set()
         if not (explanation.complete and explanation.edits):
             graph = self.replay.graph  # every layer shares the nodes that make the mask and the positions
             self.suspect |= {name for name in inner if graph.depth.get(name) or not graph.attends}

@@ -40,6 +40,8 @@ def survey(replay: Replay, pair: Pair, options: Options) -> Check:
     except ReplayError:
         return check
     if expected is None or expected.shape != pair.shape:
+        check.precision = FLOAT32 if pair.grid else precision_of(pair.flat(0, 1 << 16), pair.dtype)
+        check.rounded = check.precision is not FLOAT32
         return check
     port = replay.read(pair)
     error = measure(port, expected)

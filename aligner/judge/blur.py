@@ -7,12 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-import numpy as np
-
 from aligner.judge.floor import Floor, jitter
 from aligner.judge.metrics import measure
 from aligner.model.folding import Linear
 from aligner.model.graph import Graph
+from aligner.model.grid import power_above
 from aligner.model.node import INPUT, LINEAR, Node
 from aligner.model.segment import Segment
 from aligner.trace.tensor import Array
@@ -70,9 +69,7 @@ class Blur:
 
     def _rounded(self, seed: int, values: Array) -> Array:
         """As noisy as under the coarsest usual scale: one power of two for the whole tensor."""
-        largest = float(np.abs(values).max(initial=0))
-        step = 2.0 ** (math.ceil(math.log2(largest)) + 1 - self.bits) if 0 < largest < math.inf else 0.0
-        return jitter(values, 0.0, seed, _UNIFORM * step / 2)
+        return jitter(values, 0.0, seed, _UNIFORM * power_above(values) / 2**self.bits)
 
 
 def _is_stored(producer: Node, reader: Node) -> bool:

@@ -57,5 +57,11 @@ def precision_of(values: Array, dtype: str) -> Precision:
     telling = flat[np.isfinite(flat) & (flat != np.rint(flat))]  # whole numbers lie on every grid
     if not telling.size and np.abs(flat).max(initial=0) < 256:
         return FLOAT32
+    if (
+        np.unique(telling[:4096]).size >= 64
+        and (words & 0xFFFF).any()
+        and not (flat.astype(np.float32).view(np.uint32) & 0x2000).any()
+    ):
+        return FLOAT32  # shorter than float16, and longer than bfloat16: no format at all
     fits = (p for p in (BFLOAT16, FLOAT16) if np.array_equal(p.round(flat), flat, equal_nan=True))
     return next(fits, FLOAT32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -57,7 +58,20 @@ class Grid:
         stored = self.steps(np.nan_to_num(real)) + self.zeros(real.ndim)
         return np.asarray(np.clip(stored, *self.limits), self.dtype)
 
+    def of_channels(self, channels: Array) -> Grid:
+        scale, zero = (
+            tuple(values[channel] for channel in channels) if len(values) > 1 else values
+            for values in (self.quant.scale, self.quant.zero_point)
+        )
+        return Grid(Quant(scale, zero, self.quant.axis), self.dtype)
+
     def _spread(self, values: tuple[float, ...], rank: int) -> Array:
         axis = self.quant.axis if len(values) > 1 and rank else None
         shape = [] if axis is None else [-1 if index == axis % rank else 1 for index in range(rank)]
         return np.array(values, np.float64).reshape(shape)
+
+
+def power_above(values: Array) -> float:
+    """The least power of two that holds these values, as a fixed-point range does; 0 if there is none."""
+    largest = float(np.abs(values).max(initial=0))
+    return 2.0 ** math.ceil(math.log2(largest)) if 0 < largest < math.inf else 0.0

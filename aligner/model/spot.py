@@ -70,21 +70,31 @@ class Spot:
 
     def _filters(self, node: Node, inputs: list[Any]) -> tuple[Node, list[Any]]:
         """A convolution that makes only this spot, and its inputs."""
-        last = next((entry for entry in reversed(node.reads) if entry[0] == 1), None)
-        rewrite = last[1] if last else None
-        if isinstance(rewrite, RowWise):
-            node = replace(node, reads=tuple(entry for entry in node.reads if entry is not last))
-        x, weights, *rest = read(node, inputs)
-        weights = (
-            rewrite.rows(weights, self.channels) if isinstance(rewrite, RowWise) else weights[self.channels]
+        last = {
+            index: rewrite
+            for index, rewrite in dict(node.reads).items()
+            if index and isinstance(rewrite, RowWise)
+        }
+        node = replace(node, reads=tuple(entry for entry in node.reads if last.get(entry[0]) is not entry[1]))
+        x, *constants = read(node, inputs)
+        weights, *rest = (
+            last[index].rows(values, self.channels)
+            if index in last
+            else None
+            if values is None
+            else values[self.channels]
+            for index, values in enumerate(constants, 1)
         )
+        if node.quant and (grid := node.quant.inputs[1]):
+            grids = (node.quant.inputs[0], grid.of_channels(self.channels), *node.quant.inputs[2:])
+            node = replace(node, quant=replace(node.quant, inputs=grids))
         if self.rows:
             window = Window.of(node, x.shape[2:], weights.shape[2:])
             start = self.rows.start * window.strides[0] - window.before[0]
             stop = (self.rows.stop - 1) * window.strides[0] - window.before[0] + window.reach[0]
             pads = (max(-start, 0), *window.before[1:], max(stop - x.shape[2], 0), *window.after[1:])
             node, x = node.with_attrs(pads=pads, auto_pad="NOTSET"), x[:, :, max(start, 0) : stop]
-        return node, [x, weights, *(bias if bias is None else bias.take(self.channels) for bias in rest)]
+        return node, [x, weights, *rest]
 
     def _writing(self, node: Node) -> Node:
         if not any(isinstance(rewrite, RowWise) for rewrite in node.writes):
@@ -98,5 +108,6 @@ class Spot:
 
 def _separable(segment: Segment, node: Node) -> bool:
     simple = node.op in POINTWISE or (node.op == "Conv" and node.attrs.get("group", 1) == 1)
+    simple = simple and (not node.quant or node.quant.weighted or node.op != "Conv")
     fits = np.shape(segment.values[node.output]) == segment.output.shape
-    return simple and fits and node.separable and not node.quant and len(node.outputs) == 1
+    return simple and fits and node.separable and len(node.outputs) == 1

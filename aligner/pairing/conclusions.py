@@ -36,7 +36,10 @@ class Conclusions:
                 return Match(original.slot, f"copy of {theirs}")
             return f"{name} is a copy of {theirs}, which has no pair."
         if placement is None or (
-            placement.unscaled and merit(placement) < 0 and self._next_is_near(placement)
+            placement.unscaled
+            and not placement.feeds
+            and merit(placement) < 0
+            and self._next_is_near(placement)
         ):
             nothing = f"{name} pairs with no tensor of the reference, by name or by content."
             return self._ambiguous(name, slots, or_none=True) or nothing

@@ -50,7 +50,8 @@ def _type(pair: Pair, other: Array | None) -> str | None:
         values = typed.flat(0, _LARGEST)
         # Every second half of a float32 is noise.
         parts = (values[::2], values[1::2]) if values.size > 64 else (values,)
-        ours = [sizes - theirs for part in parts if (sizes := _magnitudes(part)) is not None]
+        with np.errstate(invalid="ignore"):
+            ours = [sizes - theirs for part in parts if (sizes := _magnitudes(part)) is not None]
         if not ours:
             return 0.0 if typed.fits else np.inf
         low, mid, high = max(ours, key=lambda sizes: np.nan_to_num(abs(sizes[2] - sizes[0]), nan=np.inf))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from aligner.model.grid import Grid
 from aligner.pairing.outcome import same_bytes
 from aligner.pairing.pair import Axes, Pair, Slot
 from aligner.pairing.sketch import Sketch, places
-from aligner.trace.tensor import Array, Layout, Shape, Tensor, itemsize
+from aligner.trace.tensor import Array, Layout, Quant, Shape, Tensor, itemsize
 
 _HALVES = ("float16", "bfloat16")
 _OTHER_SHAPE = 4.0  # the cost of declaring other dimensions than the layer has
@@ -63,8 +64,8 @@ class Dump:
             self._sketches[form] = {} if data is None else dict(self._sketched(data, readings))
         return self._sketches[form]
 
-    def values(self, slot: Slot, reading: Reading) -> Array:
-        return self._pair(slot, reading).values()
+    def values(self, slot: Slot, reading: Reading, scale: Quant | None = None) -> Array:
+        return replace(self._pair(slot, reading), scale=scale).values()
 
     def grid(self, slot: Slot, reading: Reading) -> Grid | None:
         """What its integers mean as this layer, if either side says."""
@@ -150,6 +151,7 @@ def _readings(
     types = {pair.dtype: 0.0 if dtype or pair.dtype == form.dtype else 0.5}
     if pair.dtype in _HALVES:
         types = dict.fromkeys(_HALVES, _UNLIKELY_TYPE if dtype else 0.5) | types
+        types |= {} if dtype or form.dtype != "float32" else {"int16": _UNLIKELY_TYPE}
     elif pair.dtype in ("int32", "uint32") and form.dtype == "float32":
         types["float32"] = 0.0
     elif not dtype and pair.dtype != form.dtype:

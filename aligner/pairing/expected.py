@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from aligner.model.grid import Grid
 from aligner.model.node import Node
 from aligner.model.operators import ReplayError, evaluate
 from aligner.pairing.dump import Dump, Form, Reading
 from aligner.pairing.network import Network
-from aligner.pairing.sketch import Likeness, Sketch, fitted_grid, likeness, places
-from aligner.trace.tensor import Array
+from aligner.pairing.sketch import Likeness, Sketch, fitted_scale, likeness, places
+from aligner.trace.tensor import Array, Quant
 
 _KEPT = 256 << 20  # bytes of replayed values
 
@@ -28,11 +29,13 @@ class Placement(NamedTuple):
     replayed: bool = False
     unscaled: bool = False
     """It holds integers whose scale nobody declares."""
+    scale: Quant | None = None
+    """The one that suits those best."""
 
     @property
     def feeds(self) -> bool:
         """Whether a replay can go on from its values."""
-        return self.reading is not None and not self.unscaled
+        return self.reading is not None and (self.scale is not None or not self.unscaled)
 
 
 class Expectations:
@@ -104,8 +107,9 @@ class Supposed:
             unscaled = ours.integers and not grid and "float" in (form.dtype or "")
             if unscaled and self.network.quantised:
                 continue  # a quantised model has a tensor with a grid for these integers
-            like = likeness(ours, sketch, fitted_grid(ours, sketch) if unscaled else grid)
-            placements.append(Placement(dump, slot, reading, like, bool(self.key(slot)), unscaled))
+            scale = fitted_scale(ours, sketch) if unscaled else None
+            like = likeness(ours, sketch, Grid(scale, reading.dtype) if scale else grid)
+            placements.append(Placement(dump, slot, reading, like, bool(self.key(slot)), unscaled, scale))
         return placements
 
     def best(self, dump: Dump, slot: int) -> Placement | None:
@@ -132,7 +136,9 @@ class Supposed:
                 continue
             node, values = self._producer.get(name), None
             if placement and placement.reading:
-                values = placement.dump.values(self.network.slots[placement.slot], placement.reading)
+                values = placement.dump.values(
+                    self.network.slots[placement.slot], placement.reading, placement.scale
+                )
             elif not key:
                 values = self.network.value(name)
             if values is None and node:
@@ -164,7 +170,7 @@ class Supposed:
         return placement if placement and placement.feeds else None
 
     def _held(self, placement: Placement) -> int:
-        return self.shared.key((placement.dump, placement.slot, placement.reading))
+        return self.shared.key((placement.dump, placement.slot, placement.reading, placement.scale))
 
     def _key(self, target: str) -> int:
         if not self.placed:

@@ -208,6 +208,8 @@ class _Step:
         passed = self.outlook.passed
         for placement in placements:
             slot, cost = placement.slot, extra + self._change(parent, placement) - merit(placement)
+            if placement.unscaled and placement.reading and placement.reading.dtype == parent.dtype:
+                cost -= placement.reading.cost  # integers were a surprise only the first time
             right = placement.likeness.near or placement.likeness == DEAD
             if self.dump.original:  # its likeness was counted once already
                 cost += placement.likeness.gain + _REPEATED * (not right)

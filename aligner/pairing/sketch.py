@@ -102,12 +102,15 @@ def likeness(dump: Sketch, expected: Sketch | None, grid: Grid | None) -> Likene
     return Likeness(gain, near, near and error <= noise)
 
 
-def fitted_grid(dump: Sketch, expected: Sketch | None) -> Grid | None:
-    """For integers whose scale nobody declares: the one that suits these values best."""
+def fitted_scale(dump: Sketch, expected: Sketch | None) -> Quant | None:
+    """For integers whose scale nobody declares: the one that suits best, or a power of two that is near."""
     if expected is None or not (dump.spread and expected.spread) or dump.direction.size < 8:
         return None
     scale = expected.spread / dump.spread
-    return Grid(Quant((scale,), (round(dump.mean - expected.mean / scale),)), "int32")
+    zero, power = round(dump.mean - expected.mean / scale), 2.0 ** round(math.log2(scale))
+    affine = abs(zero) > 0.2 * dump.spread + 1 or abs(scale / power - 1) > 0.12
+    related = dump.direction @ expected.direction > 0.9
+    return Quant((scale,), (zero,)) if related and affine else Quant((power,), (0,))
 
 
 def rough_gains(cosines: Array, count: int) -> Array:

@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from aligner.causes.budget import Budget
+from aligner.causes.inputs import NORMALISED
 from aligner.causes.patterns import gains, inner, kernel, operators, places, sequences, sources, values
 from aligner.causes.patterns.view import Pattern, View
 from aligner.judge.evidence import Evidence
@@ -34,6 +35,7 @@ _FITS: tuple[Callable[[View], Pattern | None], ...] = (
     places.confined,
     kernel.reweighted_taps,
     kernel.reweighted_inputs,
+    inner.picture,
     inner.activation,
     inner.gains,
     kernel.other_weights,
@@ -69,7 +71,9 @@ def best_pattern(evidence: Evidence, budget: Budget) -> Pattern | None:
     found: list[Pattern] = []
     with np.errstate(all="ignore"):
         for fit in _SEQUENCE_FITS if evidence.graph and evidence.graph.reads_sequences else _FITS:
-            slow = fit in (inner.activation, inner.gains) and any(pattern.left <= 0.05 for pattern in found)
+            slow = fit in (inner.picture, inner.activation, inner.gains) and any(
+                pattern.left <= 0.05 for pattern in found
+            )
             if not slow and (pattern := fit(view)):
                 found.append(pattern)
                 if pattern.left == 0:
@@ -161,13 +165,12 @@ def _at_the_source(evidence: Evidence) -> Evidence:
 
 def _for_the_input(evidence: Evidence, pattern: Pattern | None) -> Pattern:
     """Whatever is wrong with the input was done to it before the first layer."""
-    fix = "Prepare the input as the reference did, or read the raw input file that `align record` wrote."
     if pattern and pattern.mistake.cause.startswith("precision.nan"):
         return pattern
     if pattern and pattern.left < 0.25:
         kinds = {"padding": "crop", "memory": "partial", "layout": "order", "precision": "rounded"}
         cause = "input." + kinds.get(pattern.mistake.cause.partition(".")[0], "normalisation")
-        return Pattern(replace(pattern.mistake, cause=cause, fix=fix, advice=""), *pattern[1:])
+        return Pattern(replace(pattern.mistake, cause=cause, fix=NORMALISED, advice=""), *pattern[1:])
     alike = measure(*(side - side.mean() for side in (evidence.port, evidence.expected))).cosine
     cause, what = "input.other", "another input altogether"
     if alike > 0.7:
@@ -176,4 +179,6 @@ def _for_the_input(evidence: Evidence, pattern: Pattern | None) -> Pattern:
             "the same picture with other detail, as another resize filter or crop gives",
         )
     message = f"The port has {what} (correlation {alike:.3f})."
-    return Pattern(Mistake(cause=cause, confidence="likely", message=message, fix=fix), 0.5, None, False)
+    return Pattern(
+        Mistake(cause=cause, confidence="likely", message=message, fix=NORMALISED), 0.5, None, False
+    )

@@ -44,7 +44,10 @@ class Fit:
         )
         total = float(np.hypot(of_gain, of_mean)) or 1.0
         sure = usable & (effects[0 if of_gain > 0.05 * total else 1] > 6 * noise)
-        return cls(1 + slope[sure], offset[sure], sure, of_gain / total, of_offset / total)
+        # A few dead channels may have nearly all of the change, so the usual channel has its say too.
+        shares = (effects[2] / np.hypot(effects[0], effects[1] + 1e-300))[sure & (effects[2] > 6 * noise)]
+        usual = float(np.median(shares)) if 2 * shares.size > sure.sum() else 0.0
+        return cls(1 + slope[sure], offset[sure], sure, of_gain / total, max(of_offset / total, usual))
 
 
 def constant(view: View) -> Pattern | None:
@@ -89,12 +92,14 @@ def along_other_axes(view: View) -> Pattern | None:
 
 def last_layer(view: View) -> Pattern | None:
     """In closed form, for the layer just before the output."""
-    if view.z.ndim < 3 or view.live.sum() < 5 * view.z.shape[1] or view.z.shape[1] < 2:
+    if view.z.ndim < 3 or view.z.shape[1] < 2:
         return None
+    others = (0, *range(2, view.z.ndim))
+    count = view.live.sum(others)
+    if np.maximum(count - 2, 0).sum() < max(0.4 * count.sum(), 24):
+        return None  # so few values fit any two parameters
     patterns = []
     for site, part in _scaled_parts(view):
-        others = (0, *range(2, part.ndim))
-        count = view.live.sum(others)
         mean, mean_error = (
             np.where(view.live, v, 0).sum(others, np.float64) / np.maximum(count, 1)
             for v in (part, view.error)
@@ -104,16 +109,16 @@ def last_layer(view: View) -> Pattern | None:
         seen = (count >= 3) & (spread > 1e-8 * spread.max())
         slope = np.where(seen, (centred * view.error).sum(others, np.float64) / np.maximum(spread, 1e-300), 0)
         offset = mean_error - slope * mean
-        # A channel with no live value is only known to be dead; any low offset gives that.
-        dead = -1e30 if view.activation and view.activation.op in ("Relu", "Clip") else 0
-        change = per_channel(slope, part) * part + per_channel(np.where(count > 0, offset, dead), part)
+        change = per_channel(slope, part) * part + per_channel(offset, part)
         noise = max(rms(np.where(view.live, view.error - change, 0)), view.evidence.floor.noise)
         effects = (
             np.abs(slope) * np.sqrt(spread),
             np.abs(mean_error) * np.sqrt(count),
             np.abs(offset) * np.sqrt(count),
         )
-        fit = Fit.of(slope, offset, effects, noise, count >= 6)
+        fit = Fit.of(
+            slope, offset, effects, noise, count >= min(6, np.median(count[seen]) if seen.any() else 6)
+        )
         if mistake := named(view, site, fit):
             segment = view.evidence.segment
             deep = segment and sum(node.op in LINEAR for node in segment.nodes) > 1
@@ -122,6 +127,7 @@ def last_layer(view: View) -> Pattern | None:
                     mistake,
                     change,
                     0.7 if deep and mistake.cause == "norm.eps" and fit.gain.size >= 6 else 0.25,
+                    unknown=per_channel(count < 3, part),
                 )
             )
     return min(filter(None, patterns), key=lambda pattern: pattern.left, default=None)
@@ -170,7 +176,9 @@ def named(view: View, site: Site | None, fit: Fit) -> Mistake | None:
     gains = f"Each channel has a gain of its own, from {low:.6g} to {high:.6g}{few}"
     layer = site.linear if site else None
     bias = layer.bias.reshape(-1) if layer and layer.bias.size == fit.sure.size else None
-    on_sums = bias is not None and rms(fit.offset - (1 - fit.gain) * bias[fit.sure]) < 0.02 * rms(fit.offset)
+    on_sums = bias is not None and np.median(
+        np.abs(fit.offset - (1 - fit.gain) * bias[fit.sure])
+    ) < 0.02 * np.median(np.abs(fit.offset))
     has_norm = bool(site and (site.node.op in _NORMS or (layer and layer.norm)))
     one_sided = (
         low > 0

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
+from aligner.causes.geometry import shifted
+from aligner.causes.inputs import NORMALISED
 from aligner.causes.patterns.gains import Fit, layers, named
 from aligner.causes.patterns.view import Pattern, View, likely
 from aligner.causes.site import Site
 from aligner.judge.metrics import difference, rms
-from aligner.model.node import ACTIVATIONS, POINTWISE, Node
+from aligner.model.node import ACTIVATIONS, INPUT, POINTWISE, Node, always
 from aligner.model.operators import ReplayError, per_channel, standard
 from aligner.model.segment import Segment
 from aligner.model.window import POOLS
@@ -40,6 +43,49 @@ def gains(view: View) -> Pattern | None:
     """A gain and an offset for each channel of one layer."""
     usable = view.finite and not view.evidence.grid
     return _best(view, [partial(_gains, view, site) for site in layers(view)] if usable else [])
+
+
+def picture(view: View) -> Pattern | None:
+    """The input with its colours mixed, its levels bent, or its neighbouring pixels blended."""
+    segment = view.evidence.segment
+    first = segment.nodes[0] if segment else None
+    if not segment or not first or first.op != INPUT or not view.finite:
+        return None
+    x = segment.values[first.output]
+    if x.ndim not in (3, 4) or x.shape[1] > 4 or x.dtype.kind != "f" or view.port.size < 400:
+        return None
+    size, planes = rms(x), [per_channel(row, x) for row in np.eye(x.shape[1], dtype=x.dtype)]
+    bends = [np.maximum(x - knot, 0) for knot in np.quantile(x, [0.15, 0.38, 0.62, 0.85])]
+    steps = list(itertools.product((0, 1, -1), repeat=x.ndim - 2))[1:]
+    sorts = {
+        "colours mixed, scaled or offset": [
+            p * s for p in planes for s in (*np.split(x, len(planes), 1), size + 0 * x)
+        ],
+        "levels bent by a curve": [plane * bend for plane in planes for bend in bends],
+        "neighbouring pixels blended": [shifted(step, x, "edge") - x for step in steps],
+        "another scale or origin": [
+            (shifted(step, x, "edge") - x)
+            * np.linspace(-1, 1, x.shape[axis]).reshape(-1, *(1,) * (x.ndim - axis - 1))
+            for step in steps
+            for axis in 2 + np.flatnonzero(step)
+            if np.count_nonzero(step) == 1
+        ],
+    }
+    changes = np.array([change for sort in sorts.values() for change in sort], x.dtype)
+
+    def run(params: Array) -> Array:
+        return segment.run([first.writing(always(x + np.tensordot(params.astype(x.dtype), changes, 1)))])
+
+    found = _descend(view, run, np.eye(len(changes)), apart=False)
+    if not found:
+        return None
+    parts = np.split(found[0], np.cumsum([len(sort) for sort in sorts.values()]))
+    effects = [rms(np.tensordot(part, sort, 1)) for part, sort in zip(parts, sorts.values(), strict=False)]
+    shown = [what for what, effect in zip(sorts, effects, strict=True) if effect > 0.2 * max(effects)]
+    message = f"The port acts as if its input had {', and '.join(shown)}."
+    mistake = likely("input.other", message, NORMALISED, "Tap the input, to see how it differs.")
+    pattern = view.matched(mistake, found[1], 0.6 if view.port.size > 40 * len(changes) else 0.25)
+    return pattern and pattern._replace(left=max(pattern.left, 0.01))
 
 
 def _best(view: View, fits: list[Callable[[], Pattern | None]]) -> Pattern | None:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from aligner.causes.geometry import shifted
+from aligner.causes.inputs import NORMALISED
 from aligner.causes.norm import NORMS
 from aligner.causes.patterns.view import Pattern, View, likely, regress
 from aligner.causes.site import Site
@@ -153,9 +154,8 @@ def other_input(view: View) -> Pattern | None:
         "The error moves the channels together as a change of input does, "
         "so the port probably has another input."
     )
-    fix = "Prepare the input as the reference did, or read the raw input file that `align record` wrote."
     return Pattern(
-        likely("input.other", message, fix, "Tap the input, to see how it differs."), 0.45, None, False
+        likely("input.other", message, NORMALISED, "Tap the input, to see how it differs."), 0.45, None, False
     )
 
 

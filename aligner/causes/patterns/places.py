@@ -181,7 +181,9 @@ def _border(view: View, wrong: Array) -> Mistake | None:
                     node.op in (*WINDOWED, "Pad", "ConvTranspose") for node in segment.nodes
                 )
                 if not windowed or (
-                    count == 1 and (_garbage(view, wrong) or (segment and _padded_sides(view) > 1))
+                    count == 1
+                    and (chosen[0][1] or not np.ptp(view.port[wrong]))
+                    and (_garbage(view, wrong) or (segment and _padded_sides(view) > 1))
                 ):
                     return likely("memory.remainder", message, _LOOP_FIX)
                 return likely("padding.border", message, "Check what the window finds outside the input.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from aligner.judge.evidence import Evidence
 from aligner.judge.metrics import measure, rms
 from aligner.model.node import ACTIVATIONS, Node
 from aligner.model.operators import evaluate
+from aligner.model.segment import Segment
 from aligner.result import Mistake
 from aligner.trace.tensor import Array
 
@@ -42,14 +44,18 @@ class View:
         self.activation: Node | None = (
             last if last and last.op in ACTIVATIONS and last.op != "PRelu" else None
         )
-        self.z = segment.values[last.inputs[0]] if segment and last and self.activation else self.expected
-        """What the model has before the activation."""
+        self.z = self.expected
+        """What the model has before the activation, and before any saturation."""
+        if segment and last:
+            self.z = _unsaturated(segment, last.inputs[0] if self.activation else segment.target)
+        grid = evidence.grid
+        self.limits = tuple(grid.real(np.array(grid.limits))) if grid else last.limits if last else None
 
     def of(self, evidence: Evidence) -> View:
         return View(evidence, self._budget)
 
     def can_afford(self, seconds: float) -> bool:
-        return seconds < 0.02 or self._budget.within(1.15 - seconds / self._budget.seconds)
+        return seconds < 0.02 or self._budget.within(1.25 - seconds / self._budget.seconds)
 
     @cached_property
     def finite(self) -> bool:
@@ -66,21 +72,39 @@ class View:
         return self._recovered[1]
 
     def activate(self, z: Array) -> Array:
+        output, grid = self._bent(z), self.evidence.grid
+        return (
+            grid.real(grid.integers(output))
+            if grid
+            else np.clip(output, *self.limits)
+            if self.limits
+            else output
+        )
+
+    def _bent(self, z: Array) -> Array:
         if not self.activation or not self.evidence.segment:
             return z
         rest = [self.evidence.segment.values.get(name) for name in self.activation.inputs[1:]]
-        return evaluate(self.activation, [z.astype(self.expected.dtype), *rest])[0]
+        smooth = replace(self.activation, quant=None, limits=None)
+        return evaluate(smooth, [z.astype(self.expected.dtype), *rest])[0]
 
-    def fitted(self, mistake: Mistake, change: Array, at_most: float = 0.25) -> Pattern | None:
-        """The pattern, if adding `change` before the activation leaves `at_most` this share of the error."""
+    def fitted(
+        self, mistake: Mistake, change: Array, at_most: float = 0.25, unknown: Array | bool = False
+    ) -> Pattern | None:
+        """The pattern, if adding `change` before the activation leaves `at_most` this share of the error.
+
+        Where too few values are live to fit it, the change is `unknown`, and any flat output will do.
+        """
         output = self.activate(self.z + change).astype(self.expected.dtype)
-        if not self.evidence.segment:
-            output = np.where(self.live, output, self.port)
-        return self.matched(mistake, output, at_most)
+        excused = ~self.live & (unknown | (not self.evidence.segment))
+        before = rms(np.where(excused, 0, self.evidence.error)) if self.evidence.segment else rms(self.error)
+        return self.matched(mistake, np.where(excused, self.port, output), at_most, before)
 
-    def matched(self, mistake: Mistake, output: Array, at_most: float = 0.25) -> Pattern | None:
+    def matched(
+        self, mistake: Mistake, output: Array, at_most: float = 0.25, before: float | None = None
+    ) -> Pattern | None:
         after, floor = measure(self.port, output), self.evidence.floor
-        before = rms(self.evidence.error if self.evidence.segment else self.error)
+        before = rms(self.evidence.error) if before is None else before
         left = after.rms / before if before else 1.0
         # The fit has noise of its own, and a gain magnifies the port's.
         slack = 3 * max(after.expected_rms / (rms(self.expected) or 1), 1)
@@ -92,6 +116,8 @@ class View:
     def _recovered(self) -> tuple[Array, Array]:
         port = self.port
         live = np.isfinite(port) & np.isfinite(self.z)
+        if self.limits:
+            live &= (port > self.limits[0]) & (port < self.limits[1])
         if self.activation:
             port, invertible = self._inverted()
             live &= invertible
@@ -107,7 +133,7 @@ class View:
         )
         ends = np.geomspace(8.01, 8.02 + 200 * top, 100)
         grid = np.concatenate([-ends[::-1], np.arange(-8 * 512, 8 * 512 + 1) / 512, ends])
-        curve = self.activate(grid).astype(np.float64)
+        curve = self._bent(grid).astype(np.float64)
         flat = np.flatnonzero(np.diff(curve) < 0.005 * np.diff(grid))
         middle = np.searchsorted(grid, 0.5)
         start, stop = flat[flat < middle].max(initial=-1) + 1, flat[flat >= middle].min(initial=grid.size - 1)
@@ -115,8 +141,17 @@ class View:
         invertible = (self.port > lowest) & (self.port < curve[stop])
         rising = curve[start : stop + 1], grid[start : stop + 1]
         z = np.interp(self.port, *rising)
-        z += z - np.interp(self.activate(z), *rising)  # takes out the table's own error
+        z += z - np.interp(self._bent(z), *rising)  # takes out the table's own error
         return z.astype(self.expected.dtype), invertible
+
+
+def _unsaturated(segment: Segment, name: str) -> Array:
+    node, held = segment.producer.get(name), segment.values[name]
+    if node is None or not (node.quant or node.limits) or len(node.outputs) > 1:
+        return held
+    quant = node.quant and replace(node.quant, output=replace(node.quant.output, dtype="int32"))
+    inputs = [segment.values.get(source) for source in node.inputs]
+    return evaluate(replace(node, quant=quant, limits=None), inputs)[0].astype(held.dtype)
 
 
 def regress(target: Array, features: Array) -> Array:

@@ -4,6 +4,7 @@ import contextlib
 
 import numpy as np
 
+from .. import floor
 from ..case import Truth
 from ..mistakes.kind import Inapplicable, Made, need
 from ..port.style import pick
@@ -43,7 +44,7 @@ def truth(kind, made, port, label, above_floor):
         list(made),
         [label[name] for name, share in shares.items() if share >= 1],
         [label[name] for name, share in shares.items() if 0 < share < 1],
-        kind.same_as,
+        floor.same_as(kind, made),
         values,
         f"up to {max(shares.values()):.3g} x the floor",
     )

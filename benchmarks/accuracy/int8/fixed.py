@@ -28,8 +28,11 @@ KEEPING = ("MaxPool", "AveragePool", "Reshape", "LeakyRelu")
 
 def range_too_small(layer, rng, port):
     """The output has two or three fraction bits too many, so it saturates. Its readers are told."""
-    layer.format = replace(layer.format, scale=layer.format.scale / 2 ** pick(rng, [2, 3]))
+    finer = 2 ** pick(rng, [2, 3])
+    layer.format = replace(layer.format, scale=layer.format.scale / finer)
     for other in port.layers[1:]:
+        if weighted(other) and layer.out in other.inputs:
+            other.bias = other.bias * finer  # it is counted in the sum's own steps
         other.formats = tuple(port.by_name[name].format for name in other.inputs)
 
 

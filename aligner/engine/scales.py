@@ -1,0 +1,61 @@
+"""The scales of an integer port of a float model, where nobody declares them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from aligner.engine.options import Options, matches
+from aligner.judge.metrics import measure, rms
+from aligner.pairing.pair import Pair
+from aligner.trace.tensor import Array, Quant
+
+FITTED = ", scale fitted"
+GUESSED = ", scale guessed"
+"""The ends of `Pair.matched`. A faulty layer fits no scale."""
+
+
+def scaled(pair: Pair, expected: Callable[[], Array | None], options: Options) -> Pair:
+    """The scale comes from the project file, the probe, or a fit."""
+    names = (pair.tensor.name, pair.name)
+    if stated := next((scale for pattern, scale in options.scales.items() if matches(pattern, names)), None):
+        return replace(pair, scale=Quant((stated.scale,), (stated.zero_point,)))
+    if pair.grid or not pair.fits or (values := expected()) is None or values.size != pair.count:
+        return pair
+    if "32" in pair.dtype and measure(replace(pair, dtype="float32").values(), values).rel_l2 < 0.01:
+        return pair  # floats that were declared as integers
+    fitted = replace(pair, scale=_fit(pair.values().reshape(-1), values.reshape(-1)))
+    return replace(fitted, matched=pair.matched + (FITTED if misfit(fitted, values) < 1 else GUESSED))
+
+
+def misfit(pair: Pair, expected: Array) -> float:
+    """The error beyond the output's own rounding and saturation, as a share of what quantising may cost."""
+    assert pair.grid
+    expected = np.clip(expected, *pair.grid.real(np.array(pair.grid.limits)))
+    error = measure(pair.values(), expected)
+    if 0 < error.expected_rms < pair.grid.step / 2:
+        return 1.0  # anything fits so coarse a scale
+    allowed = (0.1 if pair.dtype.endswith("8") else 0.005) * error.expected_rms
+    return max(error.rms - pair.grid.step, 0) / (allowed or 1)
+
+
+def _fit(integers: Array, expected: Array) -> Quant:
+    """A scale near a power of two is that power. After a gross fault only the sizes are left to go by."""
+    inside = (integers > integers.min()) & (integers < integers.max()) & np.isfinite(expected)
+    q, real = (side[inside if inside.sum() >= 8 else ...].astype(np.float64) for side in (integers, expected))
+    related = measure(q - q.mean(), real - real.mean()).cosine > 0.9
+    if related and np.ptp(real):
+        slope, intercept = np.polyfit(real, q, 1)
+        scale, zero = 1 / slope, round(intercept)
+    else:
+        zero = int(integers.min()) if expected.min() >= 0 and integers.min() < -64 else 0
+        scale = (rms(expected) or 1.0) / (rms(integers - zero) or 1.0)
+    power = 2.0 ** round(math.log2(scale))
+    if abs(zero) <= max(0.05 * float(np.abs(q).max(initial=0)), 1) and (
+        not related or abs(scale / power - 1) < 0.12
+    ):
+        return Quant((power,), (0,))
+    return Quant((float(scale),), (zero,))
