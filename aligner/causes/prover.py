@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from aligner.causes.budget import Budget
-from aligner.causes.candidates import Candidate, Key, Params, candidates
+from aligner.causes.candidates import Candidate, Key, Params, by_turns, candidates
 from aligner.causes.catalogue import CAUSES, SLIPS
 from aligner.causes.patterns import best_pattern, folded_epsilon, unexplained
 from aligner.causes.search import Known, Outcome, describe, search
 from aligner.causes.trial import Bench, Trial
 from aligner.judge.evidence import Evidence
 from aligner.model.node import Node
+from aligner.model.operators import ReplayError
 from aligner.result import Mistake
 from aligner.trace.tensor import Array
 
@@ -51,7 +53,11 @@ def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
         return pair
     if outcome.best:
         return _of([outcome], proved=False)
-    if pattern and pattern.complete:
+    if (
+        pattern
+        and pattern.complete
+        and not (nearest and nearest.judgement.error.rel_l2 < 2 * (pattern.error_after or 0))
+    ):
         return Explanation([pattern.mistake], pattern.error_after, complete=True)
     slipped = min((t for t in outcome.trials if not t.candidate.cause.listed), key=_promise, default=None)
     beaten = min(0.25, 0.5 * nearest.left if nearest else 1, pattern.left if pattern else 1)
@@ -77,8 +83,9 @@ def under_the_floor(
     evidence: Evidence, budget: Budget, known: Known, only: Container[str] | None
 ) -> Explanation | None:
     """Only an error that all but vanishes counts here, and it must stand against the whole catalogue."""
-    causes = [cause for cause in CAUSES if only is None or cause.name in only or cause.family in only]
-    slips = [slip for slip in SLIPS if slip.family == "quant" and only is None]
+    seen = {name for name, _ in known}
+    causes = [c for c in CAUSES if only is None or c.name in only or c.family in only or c.name in seen]
+    slips = [slip for slip in SLIPS if (slip.family == "quant" and only is None) or slip.name in seen]
     first = search(evidence, budget, 1.0, known, causes, slips)
     if not first.convincing:
         pattern = folded_epsilon(evidence, budget)
@@ -89,6 +96,29 @@ def under_the_floor(
         else search(evidence, budget, 3.0, known)
     )
     return _of([outcome], outcome.proved) if outcome.best else _of([first], proved=False)
+
+
+def nearest_output(
+    evidence: Evidence, distance: Callable[[Array], float], budget: Budget, useful: set[Key]
+) -> Array | None:
+    """For a dump that cannot be judged yet. `useful` has the mistakes that served so far, and grows."""
+    assert evidence.segment and evidence.graph
+    listed = [candidate for candidate in candidates(evidence) if not candidate.fitted]
+    queue = [*(c for c in listed if not c.rare), *by_turns((c for c in listed if c.rare), evidence.graph)]
+    least, best, nearest = 0.6 * distance(evidence.expected), None, None
+    for candidate in sorted(queue, key=lambda candidate: useful.isdisjoint(candidate.keys)):
+        if (
+            not budget.within(1)
+            or least < 0.03
+            or (least < 0.1 and useful.isdisjoint(candidate.keys) and budget.spent > 0.2)
+        ):
+            break
+        with suppress(ReplayError, IndexError):
+            output = evidence.segment.run(node for made in candidate.make(()) for node in made.nodes)
+            if (apart := distance(output)) < least:
+                least, best, nearest = apart, candidate, output
+    useful.update(best.keys if best else ())
+    return nearest
 
 
 def _of(outcomes: Sequence[Outcome], proved: bool) -> Explanation:

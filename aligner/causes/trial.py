@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -45,9 +46,12 @@ class Trial:
 
     @cached_property
     def segment(self) -> Segment:
-        """The few channels that were tried may hide that the edit changes the size. It then mends nothing."""
-        edited = self.bench.segment.edited(self.edits)
-        return self.bench.segment if self.bench.port_for(edited.output) is None else edited
+        """The few channels that were tried may hide that the rest cannot be run. It then mends nothing."""
+        with suppress(ReplayError):
+            edited = self.bench.segment.edited(self.edits)
+            if self.bench.port_for(edited.output) is not None:
+                return edited
+        return self.bench.segment
 
     def output(self) -> Array:
         return self.bench.segment.run(self.edits)

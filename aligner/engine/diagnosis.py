@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Container
-from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from aligner.engine.check import Check
 from aligner.engine.options import Options
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
     from aligner.causes.prover import Explanation
     from aligner.judge.evidence import Evidence
 
-T = TypeVar("T")
-
 _SAMPLES = 3  # of one layer; later samples are judged, but add nothing to its cause
 _LEAST_SHARE = 0.08
 
@@ -33,8 +30,8 @@ class Diagnosis:
         self._known: dict[Key, Params] = {}
         self._seconds = options.budget
         self._suspicion = options.budget / 3  # seconds, for all the layers that pass
-        self._scaling = options.budget / 2
-        self._rescaling: set[Key] = set()
+        self._guessing = options.budget / 2
+        self._guessed: set[Key] = set()
         self._asked: Counter[str] = Counter()
 
     def suspect(self, check: Check, evidence: Evidence, only: Container[str] | None) -> Explanation | None:
@@ -42,32 +39,29 @@ class Diagnosis:
         from aligner.causes.budget import Budget
         from aligner.causes.prover import under_the_floor
 
-        if not self.enabled or self._suspicion <= 0:
+        if not self.enabled or (self._suspicion <= 0 and not self._known):
             return None
-        budget = Budget(self._suspicion, f"Looking closer at {check.names[0]}", self.progress)
+        only = only if self._suspicion > 0 else ()
+        budget = Budget(
+            max(self._suspicion, _LEAST_SHARE * self.options.budget),
+            f"Looking closer at {check.names[0]}",
+            self.progress,
+        )
         explanation = under_the_floor(evidence, budget, self._known, only)
         self._known |= explanation.shown if explanation else {}
         self._suspicion -= 0 if explanation else budget.spent
         return explanation
 
-    def first_mistake(self, evidence: Evidence, test: Callable[[Array], T | None]) -> T | None:
-        """What `test` makes of the first output that it likes, of those under each listed mistake."""
+    def nearest_mistake(self, evidence: Evidence, distance: Callable[[Array], float]) -> Array | None:
+        """The segment's output under the listed mistake that brings it nearest, if that is much nearer."""
         from aligner.causes.budget import Budget
-        from aligner.causes.candidates import candidates
-        from aligner.model.operators import ReplayError
+        from aligner.causes.prover import nearest_output
 
-        assert evidence.segment
-        budget = Budget(self._scaling, f"Finding the scale of {evidence.name}", self.progress)
-        listed = [c for c in candidates(evidence) if not c.fitted] if self.enabled else []
-        for candidate in sorted(listed, key=lambda c: (self._rescaling.isdisjoint(c.keys), -len(c.parts))):
-            if not budget.within(1):
-                break
-            with suppress(ReplayError, IndexError):
-                if found := test(evidence.segment.run(n for made in candidate.make(()) for n in made.nodes)):
-                    self._rescaling.update(candidate.keys)
-                    return found
-        self._scaling = max(self._scaling - 0.7 * budget.spent, _LEAST_SHARE * self.options.budget / 2)
-        return None
+        budget = Budget(self._guessing, f"Trying mistakes on {evidence.name}", self.progress)
+        output = nearest_output(evidence, distance, budget, self._guessed) if self.enabled else None
+        if output is None:
+            self._guessing = max(self._guessing - 0.7 * budget.spent, _LEAST_SHARE * self.options.budget / 2)
+        return output
 
     def explain(self, check: Check, evidence: Evidence) -> Explanation:
         from aligner.causes.budget import Budget

@@ -12,6 +12,7 @@ from aligner.judge.metrics import measure, rms
 from aligner.model.grid import Grid, power_above
 from aligner.model.node import LINEAR
 from aligner.model.segment import Segment
+from aligner.pairing.pair import Pair
 from aligner.result import Mistake, Noise
 from aligner.trace.tensor import Array
 
@@ -24,6 +25,23 @@ def saturation(noise: Noise) -> Mistake | None:
     fix = "Give its output fewer fraction bits, or accept the cause."
     params = {"port": noise.saturated, "reference": 0}
     return Mistake(cause="quant.saturation", confidence="likely", message=message, fix=fix, params=params)
+
+
+def vanished(pair: Pair, segment: Segment) -> Mistake | None:
+    """A 16-bit layer whose integers all lie within a few steps of zero has lost its sums' upper bits."""
+    if not pair.fits or not pair.dtype.endswith("16") or not pair.grid:
+        return None
+    largest = int(np.abs(pair.grid.steps(pair.values())).max(initial=0))
+    if largest > 16 or np.abs(segment.output).max(initial=0) < 1000 * pair.grid.step:
+        return None
+    return Mistake(
+        cause="quant.accumulator",
+        confidence="likely",
+        message=f"No integer here is beyond {largest}, as when the sums wrap before they are shifted.",
+        fix="Sum in 64 bits, and check the shift.",
+        params={"port": largest, "reference": pair.grid.limits[1]},
+        nodes=tuple(node.name for node in segment.nodes if node.op in LINEAR),
+    )
 
 
 def saturating_inside(segment: Segment) -> Iterator[tuple[Segment, str]]:

@@ -135,7 +135,7 @@ def _narrow_weights(replay: Replay, weighted: Sequence[Check]) -> Precision | No
     asked = slight[:: max(len(slight) // 5, 1)][:5]
     votes = Counter(_mending(replay, check) for check in asked)
     precision, count = max(((p, votes[p]) for p in (FLOAT16, BFLOAT16)), key=lambda vote: vote[1])
-    return precision if count and 5 * count >= 2 * len(asked) else None
+    return precision if count and (5 * count >= 2 * len(asked) or len(off) >= len(weighted) - 1 > 2) else None
 
 
 def _mending(replay: Replay, check: Check) -> Precision | None:

@@ -34,6 +34,9 @@ def reread(replay: Replay, pair: Pair, consumer_fails: bool, habits: Container[A
         if closer or (consumer_fails and other.axes != pair.axes and errors[other] < min(3, 30 * as_it_lies)):
             exact = _small(other, errors[other])
             retyped = (other.dtype, other.swapped) != (pair.dtype, pair.swapped)
+            taken = other.name != pair.name and other.name in replay.placed
+            if not exact and (taken or (retyped and pair.tensor.dtype)):
+                continue
             if exact and retyped and itemsize(pair.dtype) > 1:
                 return other  # no port computes the right bits by mistake
             if exact and pair.slot.unflattened and not other.axes and not retyped and other.name == pair.name:

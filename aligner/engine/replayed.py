@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from aligner.engine.reference_check import reference_mistake
 from aligner.engine.scales import GUESSED
 from aligner.engine.scaling import with_scales
 from aligner.engine.scene import Scene
-from aligner.engine.survey import describe, reread, survey
+from aligner.engine.survey import describe, outvoted, reread, survey
 from aligner.judge.precision import FLOAT16, FLOAT32, PRECISIONS, coarsest, precision_of
 from aligner.judge.steps import TABLE_ALLOWANCE
 from aligner.judge.verdict import judge
@@ -34,11 +35,14 @@ class Replayed(Scene):
         if self.replay.graph.grids:
             self.replay, rules = rounding.learn(self.replay, pairs)
             self.rounding = {kind: rounding.name(possible) for kind, possible in rules.items()}
-        checks: list[Check] = []
-        for check in in_parallel(lambda pair: survey(self.replay, pair, self.options), pairs):
-            self.diagnosis.progress("Replaying", len(checks), len(pairs))
-            checks.append(check)
-        self.replay, checks = reread(self.replay, checks, self.options)
+        first = self.replay
+        checks = self._surveyed(pairs)
+        if outvoted(pairs, checks):
+            self.channel_last, self.replay = not self.channel_last, first
+            turned = [pair.laid_out(self.channel_last) for pair in pairs]
+            for old, new in zip(pairs, turned, strict=True):
+                self.replay = self.replay.moved(old, new) if old.fits else self.replay
+            checks = self._surveyed(turned)
         self.checks = {check.pair.name: check for check in reversed(checks)}
         if not self.diagnosis.practice.why:
             self.diagnosis.practice = Practice.of(checks, self.options.precision, self.replay)
@@ -48,6 +52,14 @@ class Replayed(Scene):
         for check in checks:
             if self.options.selects(check.names):
                 self._settle(check)
+        return checks
+
+    def _surveyed(self, pairs: Sequence[Pair]) -> list[Check]:
+        checks: list[Check] = []
+        for check in in_parallel(lambda pair: survey(self.replay, pair, self.options), pairs):
+            self.diagnosis.progress("Replaying", len(checks), len(pairs))
+            checks.append(check)
+        self.replay, checks = reread(self.replay, checks, self.options)
         return checks
 
     def _settle(self, check: Check) -> None:
@@ -101,6 +113,11 @@ class Replayed(Scene):
 
     def _explain(self, check: Check, segment: Segment) -> None:
         explanation = self.diagnosis.explain(check, self.evidence(check, segment))
+        if check.pair.fixed_point and check.weighted and not explanation.shown:
+            vanished = fixed_point.vanished(check.pair, segment)
+            explanation = (
+                replace(explanation, mistakes=[vanished], complete=False) if vanished else explanation
+            )
         narrow = next((m for m in explanation.mistakes if m.cause == "precision.weights"), None)
         if narrow and not self.healthy and self.practice.weights is FLOAT32 and not self.options.precision:
             # No layer speaks for float32 weights. Gross faults had hidden the port's practice.

@@ -67,7 +67,7 @@ def compare_sample(
     if any(not entry.tensor.damage for entry in unpaired):
         constants, unpaired = _constants(replayed, unpaired)
     checks = _completed([*constants, *replayed.run(pairs)], matching)
-    return Compared(reference, checks, unpaired, replayed.practice, channel_last, replayed)
+    return Compared(reference, checks, unpaired, replayed.practice, replayed.channel_last, replayed)
 
 
 def _matched(

@@ -36,7 +36,7 @@ def misfit(pair: Pair, expected: Array) -> float:
     assert pair.grid
     expected = np.clip(expected, *pair.grid.real(np.array(pair.grid.limits)))
     error = measure(pair.values(), expected)
-    if 0 < error.expected_rms < pair.grid.step / 2:
+    if 0 < np.abs(expected).max(initial=0) < (2 if pair.dtype.endswith("8") else 64) * pair.grid.step:
         return 1.0  # anything fits so coarse a scale
     allowed = (0.1 if pair.dtype.endswith("8") else 0.005) * error.expected_rms
     return max(error.rms - pair.grid.step, 0) / (allowed or 1)

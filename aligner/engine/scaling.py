@@ -61,6 +61,11 @@ def _as_its_consumers_took_it(scene: Scene, bare: Pair, pair: Pair) -> tuple[Pai
         consumer for consumer in consumers if consumer.fits and _waits_only_for(replay, consumer, bare)
     ]
 
+    if fitted:  # an add that misreads one operand is at fault itself
+        consumers = [
+            c for c in consumers if any(n.op in LINEAR for n in replay.graph.between(replay.placed, c.name))
+        ]
+
     def faults(option: Pair) -> float:
         moved, total = replay.moved(bare, option), 0.0
         for consumer in consumers:
@@ -99,15 +104,19 @@ def _under_a_mistake(scene: Scene, bare: Pair, guess: Pair) -> Pair:
     if not check.judgement or inside.sum() < 8:
         return guess
 
-    def fitting(output: Array) -> Pair | None:
-        related = output.shape == integers.shape and measure(integers[inside], output[inside]).cosine > 0.9
-        pair = scaled(bare, lambda: output, scene.options) if related else guess
-        return pair if pair.matched.endswith(FITTED) else None
-
     scene.replay = moved
     evidence = scene.evidence(check, moved.segment(guess.name))
     scene.replay = replay
-    return scene.diagnosis.first_mistake(evidence, fitting) or guess
+
+    def distance(output: Array) -> float:
+        """Of two mistakes that differ by a gain, that is nearer which leaves the more usual scale."""
+        cosine = measure(integers[inside], output[inside]).cosine if output.shape == integers.shape else 0
+        if cosine < 0.9:
+            return math.inf
+        return math.sqrt(1 - cosine**2) * (1 + _oddness(replay, scaled(bare, lambda: output, scene.options)))
+
+    output = scene.diagnosis.nearest_mistake(evidence, distance)
+    return guess if output is None else scaled(bare, lambda: output, scene.options)
 
 
 def _waits_only_for(replay: Replay, consumer: Pair, pair: Pair) -> bool:

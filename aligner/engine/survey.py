@@ -68,7 +68,9 @@ def describe(check: Check, segment: Segment, replay: Replay) -> None:
     """Fill in what follows from the layer's segment."""
     ops = [node.op for node in segment.nodes if node.op not in (INPUT, *COPIES)] or [segment.nodes[-1].op]
     check.op = " + ".join(ops) if len(ops) <= 4 else f"{len(ops)} nodes"
-    check.weighted = any(op in (*LINEAR, *RECURRENT, "Gather") for op in ops)
+    layers = (node for node in segment.nodes if node.op in (*LINEAR, *RECURRENT, "Gather"))
+    fixed = (replay.graph.constants, replay.graph.static)
+    check.weighted = any(name in names for node in layers for name in node.inputs for names in fixed)
     fed = {name: replay.placed[name] for name in segment.feeds if name in replay.placed}
     check.feeds = tuple(sorted(fed, key=replay.graph.position.__getitem__))
     printed = {
@@ -88,6 +90,15 @@ def reread(replay: Replay, checks: Sequence[Check], options: Options) -> tuple[R
     habits: set[Axes] = set()
     replay, checks = _reread(replay, checks, options, habits)
     return _reread(replay, checks, options, habits) if habits else (replay, checks)
+
+
+def outvoted(pairs: Sequence[Pair], checks: Sequence[Check]) -> bool:
+    """Whether the replay reads most dumps in another order than was first taken for the port's habit."""
+    read = {id(check.pair.tensor): check for check in checks}
+    open_ = [(p, read[id(p.tensor)]) for p in pairs if id(p.tensor) in read and len(p.possible_orders()) > 1]
+    maps = [(p, check) for p, check in open_ if p.slot.op != INPUT and not p.slot.unflattened]
+    turned = sum({p.axes, check.pair.axes} == set(p.orders()[:2]) for p, check in maps)
+    return turned > max(sum(check.passed and check.pair.axes == p.axes for p, check in maps), 1)
 
 
 def _reread(

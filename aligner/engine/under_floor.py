@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from aligner.engine import fixed_point
 from aligner.engine.check import Check
 from aligner.engine.scene import Scene
 from aligner.judge.precision import FLOAT32
 from aligner.judge.steps import exact_rule, grid_of, roundings
 from aligner.model import integer
+from aligner.result import Mistake
 
 _SUBTLE_IN_FLOAT32 = ("norm.eps", "norm.unbiased")
 _SUBTLE = ("norm", "activation", "bias", "padding.value")  # what can hide under a 16-bit floor
@@ -27,6 +30,9 @@ def look(scene: Scene, check: Check) -> None:
         _in_fixed_point(scene, check)
     elif not check.blur and not check.given_floor(scene.options):
         unit = check.precision.unit
+        if check.precision is FLOAT32 and check.error > 100 * unit and (short := _short_float(scene, check)):
+            check.blame([short], scene.options, complete=True)
+            return
         spike = check.precision is not FLOAT32 and error.max_abs > 16 * unit * (
             abs(error.worst_expected) + error.expected_rms
         )
@@ -38,6 +44,14 @@ def look(scene: Scene, check: Check) -> None:
             segment = scene.replay.segment(check.pair.name)
             only = None if spike else _SUBTLE_IN_FLOAT32 if check.precision is FLOAT32 else _SUBTLE
             scene.blame(check, segment, scene.diagnosis.suspect(check, scene.evidence(check, segment), only))
+
+
+def _short_float(scene: Scene, check: Check) -> Mistake | None:
+    """Zeros at the end of every mantissa show a narrow format, however high the floor is."""
+    from aligner.causes.patterns.values import short_mantissa
+
+    port = scene.replay.read(check.pair)
+    return short_mantissa(port, check.error, check.precision) if np.count_nonzero(port) >= 64 else None
 
 
 def _in_steps(scene: Scene, check: Check) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from aligner.judge.levelling import MASKED
 from aligner.judge.metrics import measure, rms
 from aligner.model.node import INPUT
 from aligner.pairing.pair import Pair, is_one_plane
@@ -72,7 +73,7 @@ def _type(pair: Pair, other: Array | None) -> str | None:
 
 def _magnitudes(values: Array) -> Array | None:
     """The logarithms of a small, a middling and a large value; None if all are zero."""
-    live = values[values != 0]
+    live = values[(values != 0) & ~(values < MASKED)]
     with np.errstate(all="ignore"):
         ordered = np.log(np.sort(np.abs(live[:: live.size // 4096 * 2 + 1].astype(np.float32))))
     return ordered[(np.array([0.15, 0.5, 0.9]) * ordered.size).astype(int)] if ordered.size else None

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from aligner.causes.patterns.view import Pattern, View
 from aligner.judge.evidence import Evidence
 from aligner.judge.metrics import measure, rms
 from aligner.model.node import COPIES, INPUT, LINEAR
+from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
 from aligner.result import Mistake
 from aligner.trace.tensor import shape_text
@@ -74,10 +76,10 @@ def best_pattern(evidence: Evidence, budget: Budget) -> Pattern | None:
             slow = fit in (inner.picture, inner.activation, inner.gains) and any(
                 pattern.left <= 0.05 for pattern in found
             )
-            if not slow and (pattern := fit(view)):
-                found.append(pattern)
-                if pattern.left == 0:
-                    break
+            with suppress(ReplayError):
+                found += filter(None, [None if slow else fit(view)])
+            if found and found[-1].left == 0:
+                break
     best = min(found, key=lambda pattern: pattern.left, default=None)
     return _for_the_input(evidence, best) if evidence.op == INPUT else best
 

@@ -52,8 +52,9 @@ class Fit:
 
 def constant(view: View) -> Pattern | None:
     z, error = view.z[view.live], view.error[view.live]
-    if z.size < 6:
-        return None
+    segment = view.evidence.segment
+    if z.size < 6 or (view.activation and segment and len(segment.nodes) == 1):
+        return None  # with nothing before the activation, a gain on its argument is another curve
     gain, offset = float(regress(error, z[:, None])[0]), float(error.mean())
     if abs(1 + gain) < 1e-3:
         return None

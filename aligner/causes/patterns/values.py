@@ -5,8 +5,9 @@ import numpy as np
 from aligner.causes.patterns.places import summary
 from aligner.causes.patterns.view import Pattern, View, likely
 from aligner.judge.metrics import measure, rms
-from aligner.judge.precision import FLOAT16
+from aligner.judge.precision import FLOAT16, Precision
 from aligner.model.node import LINEAR
+from aligner.result import Mistake
 from aligner.trace.tensor import Array
 
 
@@ -69,32 +70,24 @@ def uneven_rounding(view: View) -> Pattern | None:
 
 
 def short_float(view: View) -> Pattern | None:
-    """The last bits of every mantissa are zero, and no value is off by more than they hold."""
-    if (
-        not view.finite
-        or view.evidence.grid
-        or view.evidence.blur
-        or view.port.dtype != np.float32
-        or np.count_nonzero(view.port) < 8
-    ):
+    evidence = view.evidence
+    if not view.finite or evidence.grid or evidence.blur or np.count_nonzero(view.port) < 8:
         return None
-    used = int(np.bitwise_or.reduce(np.ascontiguousarray(view.port).view(np.uint32), axis=None)) | 1 << 23
+    mistake = short_mantissa(view.port, measure(view.port, view.expected).rel_l2, evidence.precision)
+    return mistake and Pattern(mistake, 0, None, complete=True)
+
+
+def short_mantissa(port: Array, error: float, precision: Precision) -> Mistake | None:
+    """The last bits of every mantissa are zero, and the relative error is no more than they hold."""
+    if port.dtype != np.float32:
+        return None
+    used = int(np.bitwise_or.reduce(np.ascontiguousarray(port).view(np.uint32), axis=None)) | 1 << 23
     bits = 24 - (used & -used).bit_length()
-    if (
-        bits > 18
-        or measure(view.port, view.expected).rel_l2 > 2.0**-bits
-        or view.evidence.precision.unit > 2.0 ** -(bits + 1)
-    ):
+    if bits > 18 or not 2.0 ** -(bits + 4) < error <= 2.0**-bits or precision.unit > 2.0 ** -(bits + 1):
         return None
     message = f"The port keeps {bits} bits of each mantissa; float32 has 23."
-    mistake = likely(
-        "precision.mantissa",
-        message,
-        "Keep this tensor in float32, or accept the cause.",
-        port=bits,
-        reference=23,
-    )
-    return Pattern(mistake, 0, None, complete=True)
+    fix = "Keep this tensor in float32, or accept the cause."
+    return likely("precision.mantissa", message, fix, port=bits, reference=23)
 
 
 def cancelled_variance(view: View) -> Pattern | None:

@@ -42,7 +42,9 @@ class View:
         segment = evidence.segment
         last = segment.nodes[-1] if segment else None
         self.activation: Node | None = (
-            last if last and last.op in ACTIVATIONS and last.op != "PRelu" else None
+            last
+            if last and last.op in ACTIVATIONS and last.op != "PRelu" and not (last.reads or last.writes)
+            else None
         )
         self.z = self.expected
         """What the model has before the activation, and before any saturation."""

@@ -29,7 +29,10 @@ def _using(edit: Node | list[Node], what: str, one: arrays.Slip) -> Hypothesis:
 
 
 def _of_a_row(values: Array, noun: str) -> list[arrays.Slip]:
-    nouns = [noun if size == values.size else None for size in values.shape]
+    nouns = [
+        noun if size == values.size else "row" if axis < values.ndim - 1 else "column"
+        for axis, size in enumerate(values.shape)
+    ]
     return [*arrays.of_indices(values.shape, nouns), *arrays.of_values()]
 
 
@@ -64,7 +67,8 @@ def bias(site: Site) -> Iterator[Hypothesis | Fitted]:
     node, layer = site.node, site.linear
     if node.op == "Add" and site.is_affine(node):
         index = int(not site.is_constant(node.inputs[0]))
-        yield from _reading(node, index, "the bias", _of_a_row(site.inputs[index], "value"))
+        if max(np.shape(site.inputs[index]), default=1) == site.inputs[index].size:
+            yield from _reading(node, index, "the bias", _of_a_row(site.inputs[index], "value"))
     if not layer or layer.bias.size < 2:
         return
 
@@ -115,7 +119,9 @@ def rows_looked_up_once(site: Site) -> Iterator[Hypothesis]:
     """Position embeddings follow from the input's shape alone, so their lookup is in no segment."""
     for index, name in enumerate(site.node.inputs):
         lookup = site.graph.producer.get(name) if name in site.graph.static else None
-        if lookup and lookup.op == "Gather" and site.graph.is_parameter(lookup.inputs[0]):
+        if site.graph.is_parameter(name) and site.inputs[index].squeeze().ndim == 2:  # an exporter cut it out
+            yield from _reading(site.node, index, "the table", _of_a_row(site.inputs[index], "value"))
+        elif lookup and lookup.op == "Gather" and site.graph.is_parameter(lookup.inputs[0]):
             table, rows = site.graph.constants[lookup.inputs[0]], site.inputs[index]
             for step in (1, 2):
                 later = np.roll(table, -step, 0)[: rows.shape[-2]].reshape(rows.shape)
