@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from aligner.causes.budget import Budget
-from aligner.causes.candidates import Candidate, Key, Params, by_turns, candidates
+from aligner.causes.candidates import Candidate, Key, Params, candidates
 from aligner.causes.catalogue import CAUSES, SLIPS
 from aligner.causes.patterns import best_pattern, folded_epsilon, unexplained
 from aligner.causes.search import Known, Outcome, describe, search
 from aligner.causes.trial import Bench, Trial
 from aligner.judge.evidence import Evidence
 from aligner.model.node import Node
-from aligner.model.operators import ReplayError
 from aligner.result import Mistake
 from aligner.trace.tensor import Array
 
@@ -38,7 +36,7 @@ def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
     outcome = (
         search(evidence, budget, 0.85, known, slips=SLIPS) if evidence.segment else Outcome([], [], True)
     )
-    if outcome.best and outcome.best.healthy:
+    if outcome.best and outcome.best.healthy and (outcome.best.candidate.cause.listed or outcome.convincing):
         return _of([outcome], outcome.proved)
     steps = sorted((trial for trial in outcome.trials if trial.candidate.cause.listed), key=_promise)
     likeliest = [*steps[:1], *sorted(steps, key=lambda trial: -trial.mended)[:1]]
@@ -51,7 +49,7 @@ def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
         tried, budget, known, blind=not nearest and not (pattern and pattern.left < 0.1)
     ):
         return pair
-    if outcome.best:
+    if outcome.best and (outcome.best.candidate.cause.listed or not pattern or pattern.left):
         return _of([outcome], proved=False)
     if (
         pattern
@@ -96,29 +94,6 @@ def under_the_floor(
         else search(evidence, budget, 3.0, known)
     )
     return _of([outcome], outcome.proved) if outcome.best else _of([first], proved=False)
-
-
-def nearest_output(
-    evidence: Evidence, distance: Callable[[Array], float], budget: Budget, useful: set[Key]
-) -> Array | None:
-    """For a dump that cannot be judged yet. `useful` has the mistakes that served so far, and grows."""
-    assert evidence.segment and evidence.graph
-    listed = [candidate for candidate in candidates(evidence) if not candidate.fitted]
-    queue = [*(c for c in listed if not c.rare), *by_turns((c for c in listed if c.rare), evidence.graph)]
-    least, best, nearest = 0.6 * distance(evidence.expected), None, None
-    for candidate in sorted(queue, key=lambda candidate: useful.isdisjoint(candidate.keys)):
-        if (
-            not budget.within(1)
-            or least < 0.03
-            or (least < 0.1 and useful.isdisjoint(candidate.keys) and budget.spent > 0.2)
-        ):
-            break
-        with suppress(ReplayError, IndexError):
-            output = evidence.segment.run(node for made in candidate.make(()) for node in made.nodes)
-            if (apart := distance(output)) < least:
-                least, best, nearest = apart, candidate, output
-    useful.update(best.keys if best else ())
-    return nearest
 
 
 def _of(outcomes: Sequence[Outcome], proved: bool) -> Explanation:

@@ -210,6 +210,8 @@ def _convincing(trial: Trial) -> bool:
     evidence, fitted = trial.bench.evidence, len(trial.params)
     if fitted and trial.params[0] == 0 and trial.params not in trial.candidate.starts:
         return False  # too many mistakes make a term vanish
+    if not trial.candidate.cause.listed and not np.isfinite(evidence.port).all():
+        return False  # and too many make a NaN
     if not trial.healthy or trial.drop < _CLEAR_DROP:
         return False
     telling = evidence.port.size

@@ -77,14 +77,18 @@ def judging(function: F) -> F:
     )(function)
 
 
+port_option = click.option(
+    "--port", metavar="URL", help="A serial device, HOST:PORT, or any URL that pyserial opens."
+)
+baud_option = click.option("--baud", default=115200, show_default=True, type=click.IntRange(min=1))
+
+
 def linking(function: F) -> F:
     """Adds the options that reach a board."""
     return _all_of(
-        click.option(
-            "--port", metavar="URL", help="A serial device, HOST:PORT, or any URL that pyserial opens."
-        ),
+        port_option,
         click.option("--swo", metavar="SOURCE", help="The same, or a file, holding SWO."),
-        click.option("--baud", default=115200, show_default=True, type=click.IntRange(min=1)),
+        baud_option,
         click.option(
             "--timeout",
             metavar="SECONDS",

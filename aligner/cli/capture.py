@@ -4,18 +4,19 @@ from pathlib import Path
 import click
 
 from aligner.cli._collected import conclude, input_option, layers_option, out_option, samples_option
+from aligner.cli._options import baud_option, port_option
 from aligner.cli._progress import progress_bar
 from aligner.views.text import printable
 
 
 @click.command("capture")
-@click.option("--port", metavar="URL", help="A serial device, HOST:PORT, or any URL that pyserial opens.")
+@port_option
 @click.option(
     "--swo", metavar="SOURCE", help="The same, or a file, holding SWO with or without TPIU framing."
 )
 @click.option("--raw", metavar="FILE", type=click.Path(path_type=Path), help="A saved serial stream.")
 @out_option
-@click.option("--baud", default=115200, show_default=True, type=click.IntRange(min=1))
+@baud_option
 @layers_option
 @input_option
 @samples_option

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator
@@ -60,7 +58,6 @@ class Comparison:
         """Without `diagnose` the verdicts come sooner, and every cause is `unknown`."""
         tally = _Tally(self)
         first = previous = None
-        swept = time.monotonic()
         diagnosis = Diagnosis(self.options, progress, diagnose)
         for index in range(self.port.count if self.ref.count == 1 else min(self.port.count, self.ref.count)):
             sample = self.port.sample(index)
@@ -70,9 +67,6 @@ class Comparison:
             first = first or compared
             if not index or (len(self._kept) < _KEPT and any(check.finding for check in compared.checks)):
                 self._kept[index] = compared
-            if index and time.monotonic() > swept + 1:
-                gc.collect()  # a replay holds tensors in cycles, and too few objects to bring on a sweep
-                swept = time.monotonic()
         return tally.report()
 
     def inspect(self, layer: str, sample: int = 0) -> Inspection:

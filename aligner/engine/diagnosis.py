@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import Container
 from typing import TYPE_CHECKING
 
 from aligner.engine.check import Check
+from aligner.engine.guesses import Guesses
 from aligner.engine.options import Options
 from aligner.engine.practice import Practice
 from aligner.progress import Progress
 from aligner.result import Mistake
-from aligner.trace.tensor import Array
 
 if TYPE_CHECKING:
     from aligner.causes.candidates import Key, Params
@@ -30,8 +30,7 @@ class Diagnosis:
         self._known: dict[Key, Params] = {}
         self._seconds = options.budget
         self._suspicion = options.budget / 3  # seconds, for all the layers that pass
-        self._guessing = options.budget / 2
-        self._guessed: set[Key] = set()
+        self.guesses = Guesses(options.budget, progress)
         self._asked: Counter[str] = Counter()
 
     def suspect(self, check: Check, evidence: Evidence, only: Container[str] | None) -> Explanation | None:
@@ -51,17 +50,6 @@ class Diagnosis:
         self._known |= explanation.shown if explanation else {}
         self._suspicion -= 0 if explanation else budget.spent
         return explanation
-
-    def nearest_mistake(self, evidence: Evidence, distance: Callable[[Array], float]) -> Array | None:
-        """The segment's output under the listed mistake that brings it nearest, if that is much nearer."""
-        from aligner.causes.budget import Budget
-        from aligner.causes.prover import nearest_output
-
-        budget = Budget(self._guessing, f"Trying mistakes on {evidence.name}", self.progress)
-        output = nearest_output(evidence, distance, budget, self._guessed) if self.enabled else None
-        if output is None:
-            self._guessing = max(self._guessing - 0.7 * budget.spent, _LEAST_SHARE * self.options.budget / 2)
-        return output
 
     def explain(self, check: Check, evidence: Evidence) -> Explanation:
         from aligner.causes.budget import Budget

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 
 import numpy as np
@@ -35,8 +36,8 @@ class Replay:
         self.edits = edits or {}
         """Mistakes that are already explained, for later segments that share their nodes."""
         self.read = read or lru_cache(maxsize=8)(Pair.values)
-        self._fixed = lru_cache(maxsize=256)(self._computed_from_shapes)
-        self.segment = lru_cache(maxsize=4)(self._segment)
+        cutter = _Cutter(graph, reference, placed, self.edits, self.read)
+        self.shape, self.segment = cutter.shape, lru_cache(maxsize=4)(cutter.segment)
 
     def moved(self, old: Pair, new: Pair | None) -> Replay:
         """With a dump read another way, or not at all. A tensor that has a dump of its own keeps it."""
@@ -52,10 +53,6 @@ class Replay:
     def value(self, name: str) -> Array:
         """What the port held: its dump, or a replay from its dumps."""
         return self.read(self.placed[name]) if name in self.placed else self.segment(name).output
-
-    def shape(self, name: str) -> Shape | None:
-        slot = self.reference.slots.get(name)
-        return self.placed[name].shape if name in self.placed else slot.shape if slot else None
 
     def earlier(self, name: str) -> list[Earlier]:
         """A port holds no tensor from inside a fused layer, but it may hold any other."""
@@ -87,7 +84,23 @@ class Replay:
     def label(self, name: str) -> str:
         return self.placed[name].tensor.name if name in self.placed else name
 
-    def _segment(self, name: str) -> Segment:
+
+@dataclass(frozen=True)
+class _Cutter:
+    """Apart from `Replay`, so that its cache makes no cycle, which would keep old samples' tensors alive."""
+
+    graph: Graph
+    reference: Reference
+    placed: Mapping[str, Pair]
+    edits: Mapping[str, Node]
+    read: Callable[[Pair], Array]
+    _statics: dict[str, Array] = field(default_factory=dict)
+
+    def shape(self, name: str) -> Shape | None:
+        slot = self.reference.slots.get(name)
+        return self.placed[name].shape if name in self.placed else slot.shape if slot else None
+
+    def segment(self, name: str) -> Segment:
         nodes = [self.edits.get(node.output, node) for node in self.graph.between(self.placed, name)]
         made = {output for node in nodes for output in node.outputs}
         feeds = {outside(node.output): self._input(node.output) for node in nodes if node.op == INPUT}
@@ -100,10 +113,15 @@ class Replay:
             return self.read(pair)
         raise ReplayError(f"neither side dumped the input {name}")
 
-    def _computed_from_shapes(self, name: str) -> Array:
+    def _fixed(self, name: str) -> Array:
         """A constant, or what follows from constants and shapes."""
         if name in self.graph.constants:
             return self.graph.constants[name]
+        if name not in self._statics:
+            self._statics[name] = self._computed_from_shapes(name)
+        return self._statics[name]
+
+    def _computed_from_shapes(self, name: str) -> Array:
         node = self.graph.producer.get(name)
         if node is None:
             raise ReplayError(f"the model never makes {name}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from aligner.engine.check import Check
@@ -45,7 +46,7 @@ def compare_sample(
     previous: Replay | None,
 ) -> Compared:
     """`ordered` says whether the reference, and whether the port, is known to be in execution order."""
-    matching = _matched(reference, tensors, graph, matcher, ordered)
+    matching = _matched(reference, tensors, graph, matcher, diagnosis, ordered)
     pairs, unpaired = matching.pairs, matching.unpaired
     if graph is None:
         reference, pairs = _with_shapes(reference, pairs)
@@ -75,6 +76,7 @@ def _matched(
     tensors: Sequence[Tensor],
     graph: Graph | None,
     matcher: Matcher,
+    diagnosis: Diagnosis,
     ordered: tuple[bool, bool],
 ) -> Matching:
     def value(name: str) -> Array | None:
@@ -88,7 +90,8 @@ def _matched(
 
         return Constants(graph).slots() if graph else ()
 
-    target = Target(list(reference.slots.values()), value, graph, ordered[0])
+    mistaken = partial(diagnosis.guesses.on_segment, graph) if graph else None
+    target = Target(list(reference.slots.values()), value, graph, ordered[0], mistaken)
     return matcher.match(target, tensors, ordered[1], constants)
 
 

@@ -115,7 +115,7 @@ def _under_a_mistake(scene: Scene, bare: Pair, guess: Pair) -> Pair:
             return math.inf
         return math.sqrt(1 - cosine**2) * (1 + _oddness(replay, scaled(bare, lambda: output, scene.options)))
 
-    output = scene.diagnosis.nearest_mistake(evidence, distance)
+    output = scene.diagnosis.guesses.nearest(evidence, distance, scene.options.budget / 2)
     return guess if output is None else scaled(bare, lambda: output, scene.options)
 
 

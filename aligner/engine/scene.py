@@ -54,16 +54,16 @@ class Scene:
 
     def evidence(self, check: Check, segment: Segment) -> Evidence:
         pair, (port, segment) = check.pair, self.levelled(check, segment)
-        expected = segment.output
+        expected, previous = segment.output, self.previous
 
         def shaped(output: Array) -> Array | None:
             return resized.values() if (resized := sizes.resized(pair, output)) else None
 
         def last_run(name: str) -> Array | None:
             node = segment.producer.get(name)
-            if self.previous and node and node.op in RECURRENT:
-                return self.previous.segment(node.output).values[name]
-            return self.previous.value(name) if self.previous and name in self.previous.placed else None
+            if previous and node and node.op in RECURRENT:
+                return previous.segment(node.output).values[name]
+            return previous.value(name) if previous and name in previous.placed else None
 
         if check.judgement:
             floor = check.judgement.floor
@@ -118,7 +118,8 @@ class Scene:
         again = bool(mistakes[0].nodes) and mistakes[0].cause in {
             c.finding.cause for c in self.checks.values() if c.finding
         }
-        if doubtful and ((guessed and gains) or not (explanation.shown or again)):
+        saturates = mistakes[0].cause == "activation.ceiling"
+        if doubtful and ((guessed and gains) or saturates or not (explanation.shown or again)):
             check.conclude("inherited")
             return
         if guessed:  # a wrong guess at a scale would prove a gain

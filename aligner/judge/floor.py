@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
@@ -22,6 +22,7 @@ PEAK = 15
 MEANINGLESS = 0.3
 """A relative error above this is never a pass, whatever rounding could do."""
 
+_SIXTEEN_BIT_LIMIT = 2.5  # the shake is a whole rounding everywhere, so correct ports stay near 1 or below
 _PERIOD = 65537  # of the random signs: a prime, so that it matches no row or channel
 _SUMS = ("GlobalAveragePool", "AveragePool", "ReduceMean", "ReduceSum")
 _BOUNDED = ("Sigmoid", "Tanh", "Erf", "HardSigmoid")
@@ -140,7 +141,8 @@ def derive(segment: Segment, precision: Precision) -> Floor:
         hidden = precision.unit * rms(segment.values[last.inputs[0]])
         noise, peak = max(noise, hidden / math.sqrt(max(expected.size, 1))), max(peak, hidden)
     noise = max(noise, precision.unit * response.expected_rms) + precision.smallest
-    return Floor.of_noise(precision, noise, peak)
+    floor = Floor.of_noise(precision, noise, peak)
+    return floor if precision is FLOAT32 else replace(floor, rms=_SIXTEEN_BIT_LIMIT * noise)
 
 
 def _shaken(node: Node, seed: int, shake: float, precision: Precision) -> Node:

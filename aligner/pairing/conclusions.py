@@ -6,7 +6,6 @@ from aligner.pairing.dump import Dump
 from aligner.pairing.expected import Expectations, Placement, merit
 from aligner.pairing.hypothesis import Doubts
 from aligner.pairing.outcome import BY_ORDER, BY_SIZE, Match, Outcome
-from aligner.pairing.reordered import by_reordered_weights
 from aligner.pairing.sketch import LIKE
 from aligner.trace.naming import some
 
@@ -21,14 +20,13 @@ class Conclusions:
         doubts: Doubts,
         in_order: Container[Dump],
     ) -> None:
-        self.expectations, self.network = expectations, expectations.network
-        self.placed, self.doubts, self.in_order = placed, doubts, in_order
+        self.network, self.doubts, self.in_order = expectations.network, doubts, in_order
         self.by_dump = {placement.dump: placement for placement in placed.values()}
         self.by_name = {self._name(slot): placement for slot, placement in placed.items()}
 
     def about(self, dump: Dump) -> Outcome:
         placement, name = self.by_dump.get(dump), dump.tensor.name
-        rivals = self.doubts.get(dump, frozenset())
+        rivals = frozenset() if placement and placement.mistaken else self.doubts.get(dump, frozenset())
         slots = {slot for slot in rivals if slot is not None}
         if placement is None and dump.original:
             original, theirs = self.about(dump.original), dump.original.tensor.name
@@ -52,10 +50,16 @@ class Conclusions:
             }
             slot, slots = slot if near else max([slot, *steps]), slots - steps
         ambiguous = self._ambiguous(name, {slot, *slots}, or_none=None in rivals and not certain)
-        if ambiguous and not near:
-            chosen = by_reordered_weights(dump, {slot, *slots}, self.placed, self.expectations)
-            return ambiguous if chosen is None else Match(self._name(chosen), "reordered weights")
         return ambiguous or Match(self._name(slot), how, near and not dump.original)
+
+    def is_weak(self, dump: Dump) -> bool:
+        """Whether neither its own values nor its consumer's say which layer it is."""
+        placement = self.by_dump.get(dump)
+        if dump.original or placement is None:
+            return not dump.original and dump in self.doubts
+        return (
+            bool(placement.reading) and not placement.likeness.near and self._how(placement) != _BY_CONSUMER
+        )
 
     def _ambiguous(self, name: str, slots: set[int], or_none: bool) -> str | None:
         names = [self._name(slot) for slot in sorted({*map(self.network.original, slots)})]
@@ -65,6 +69,8 @@ class Conclusions:
         return f"{name} could be {listed}. Say which in the [pairs] table; `align pair` writes one."
 
     def _how(self, placement: Placement) -> str:
+        if placement.mistaken:
+            return "mistake"
         if placement.likeness.near:
             return "replay" if placement.replayed else "content"
         if placement.feeds and self._next_is_near(placement):

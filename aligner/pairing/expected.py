@@ -31,6 +31,8 @@ class Placement(NamedTuple):
     """It holds integers whose scale nobody declares."""
     scale: Quant | None = None
     """The one that suits those best."""
+    mistaken: bool = False
+    """Its likeness is to the layer under a known mistake."""
 
     @property
     def feeds(self) -> bool:
@@ -100,7 +102,10 @@ class Supposed:
 
     def placements(self, dump: Dump, slot: int) -> list[Placement]:
         """One for each reading of the dump as this layer."""
-        form, sketch = self.expected(slot) or (self.network.forms[slot], None)
+        return self.against(dump, slot, self.expected(slot))
+
+    def against(self, dump: Dump, slot: int, expected: tuple[Form, Sketch] | None) -> list[Placement]:
+        form, sketch = expected or (self.network.forms[slot], None)
         placements = []
         for reading, ours in dump.sketches(form).items():
             grid = dump.grid(self.network.slots[slot], reading)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -10,9 +10,15 @@ from aligner.model.graph import Graph
 from aligner.pairing.pair import Slot
 from aligner.trace.tensor import Array, Tensor
 
+if TYPE_CHECKING:
+    from aligner.model.segment import Segment
+
 BY_MAP = "map"
 BY_ORDER = "order and size"
 BY_SIZE = "size"
+
+Mistaken = Callable[["Segment", Callable[[Array], float], bool], Array | None]
+"""A segment's output under the mistake that makes a distance least: any, or only one met before."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class Target:
     graph: Graph | None
     ordered: bool
     """Whether the slots are in execution order."""
+    mistaken: Mistaken | None = None
 
 
 class Match(NamedTuple):

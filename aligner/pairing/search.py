@@ -14,6 +14,7 @@ from aligner.pairing.dump import Dump, mark_copies
 from aligner.pairing.expected import Expectations, Placement, Supposed, merit
 from aligner.pairing.habits import STRAY, first_look, outlook
 from aligner.pairing.hypothesis import Doubts
+from aligner.pairing.mistaken import by_mistakes
 from aligner.pairing.network import Network
 from aligner.pairing.outcome import Outcome, Target
 from aligner.pairing.scattered import Scattered
@@ -26,7 +27,7 @@ from aligner.trace.tensor import Tensor
 class Search:
     def __init__(self, target: Target, tensors: Sequence[Tensor], ordered: bool) -> None:
         """`ordered` says whether the tensors are known to be in execution order."""
-        self.network = Network(target)
+        self.network, self._mistaken = Network(target), target.mistaken
         most = 1024 if len(tensors) * len(target.slots) < 1 << 19 else 128
         self.expectations = Expectations(self.network, most)
         self.dumps = [Dump(tensor, most) for tensor in tensors]
@@ -59,7 +60,12 @@ class Search:
         rest.place()
         rest.place_output()
         placed = rest.placed if named or self._believable(rest.placed) else {}
-        conclusions = Conclusions(self.expectations, placed, {**rest.doubts, **doubts}, in_series)
+        doubts = {**rest.doubts, **doubts}
+        conclusions = Conclusions(self.expectations, placed, doubts, in_series)
+        weak = {dump for dump in series if dump not in named and conclusions.is_weak(dump)}
+        if weak and placed and self._mistaken:
+            placed = by_mistakes(series, weak, placed, doubts, self.expectations, self._mistaken)
+            conclusions = Conclusions(self.expectations, placed, doubts, in_series)
         return {dump.tensor.name: conclusions.about(dump) for dump in free}
 
     def same_step(self, first: str, second: str) -> bool:

@@ -1,0 +1,92 @@
+"""Placing a wrong dump that no consumer confirms, at the layer that gives it under a known mistake."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from aligner.model.graph import outside
+from aligner.model.node import INPUT
+from aligner.model.segment import Segment
+from aligner.pairing.dump import Dump
+from aligner.pairing.expected import Expectations, Placement, Supposed, merit
+from aligner.pairing.hypothesis import Doubts
+from aligner.pairing.outcome import Mistaken
+from aligner.pairing.sketch import CLEAR, LIKE, Likeness
+from aligner.trace.tensor import Array
+
+_LAYERS = 8  # that are tried for one dump
+
+
+def by_mistakes(
+    series: Sequence[Dump],
+    weak: Collection[Dump],
+    placed: Mapping[int, Placement],
+    doubts: Doubts,
+    expectations: Expectations,
+    mistaken: Mistaken,
+) -> dict[int, Placement]:
+    """The placements, with those of the `weak` dumps confirmed or corrected where a mistake shows how."""
+    network, placed = expectations.network, dict(placed)
+    roles = [role for _, role, _ in network.roles()]
+    for row, dump in enumerate(series):
+        if dump not in weak:
+            continue
+        slots = {placement.dump: slot for slot, placement in placed.items()}
+        later = [other for other in series[row + 1 :] if other in weak and other in slots]
+        sure = {slot: p for slot, p in placed.items() if p.dump is not dump and p.dump not in later}
+        after = next((slots[other] for other in series[:row][::-1] if other in slots), -1)
+        before = next((slots[o] for o in series[row + 1 :] if o in slots and o not in weak), len(roles))
+        guess = [slots[dump]] if dump in slots else []
+        options = [*guess, *sorted(s for s in doubts.get(dump, ()) if s is not None)]
+        options += [slot for slot in range(after + 1, before) if roles[slot] != "inner"]
+        options = [s for s in dict.fromkeys(options) if s not in sure and dump.fits(network.forms[s])]
+        if options != guess and (
+            found := _best(dump, options[:_LAYERS], Supposed(expectations, sure), mistaken)
+        ):
+            behind = network.ancestors[found.slot] | 1 << found.slot
+            kept = {slots[other]: placed[slots[other]] for other in later if not behind >> slots[other] & 1}
+            placed = sure | kept | {found.slot: found}
+    return placed
+
+
+def _best(dump: Dump, slots: Sequence[int], supposed: Supposed, mistaken: Mistaken) -> Placement | None:
+    """Layers that the port's earlier mistakes explain come first, since they cost next to nothing."""
+    found: dict[int, Placement] = {}
+    segments = {slot: segment for slot in slots if (segment := _segment(slot, supposed))}
+    for anew in (False, True):
+        for slot, segment in segments.items():
+
+            def reading(output: Array, slot: int = slot) -> Placement | None:
+                return max(
+                    supposed.against(dump, slot, supposed.shared.sketch(slot, output)),
+                    key=merit,
+                    default=None,
+                )
+
+            def distance(output: Array) -> float:
+                like = best.likeness if (best := reading(output)) else Likeness()
+                return 0.0 if like.near else math.exp(-like.gain / 3)
+
+            output = mistaken(segment, distance, anew)
+            if output is not None and (placement := reading(output)):
+                found[slot] = placement._replace(
+                    likeness=Likeness(placement.likeness.gain, near=True), mistaken=True
+                )
+                if placement.likeness.near:
+                    return found[slot]
+    best, *others = sorted(found.values(), key=merit, reverse=True) or [None]
+    plain = (supposed.best(dump, slot) for slot in slots if best and slot != best.slot)
+    rival = max((merit(other) for other in (*others, *plain) if other), default=0)
+    return best if best and merit(best) > max(2 * LIKE, rival + CLEAR) else None
+
+
+def _segment(slot: int, supposed: Supposed) -> Segment | None:
+    network = supposed.network
+    assert network.graph
+    name, constants = network.slots[slot].name, network.graph.constants
+    nodes = network.graph.between({network.slots[other].name for other in supposed.placed}, name)
+    feeds = {outside(node.output): network.value(node.output) for node in nodes if node.op == INPUT}
+    made = {*feeds, *(output for node in nodes for output in node.outputs)}
+    for needed in {needed for node in nodes for needed in node.inputs if needed} - made:
+        feeds[needed] = constants[needed] if needed in constants else supposed.fed(needed)
+    known = {needed: values for needed, values in feeds.items() if values is not None}
+    return Segment(nodes, known, name) if len(known) == len(feeds) else None
