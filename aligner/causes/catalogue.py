@@ -24,6 +24,8 @@ class Hypothesis:
     """Hypotheses that share a rule are also tried together, as one mistake made everywhere."""
     rare: bool = False
     """Tried last."""
+    odd: bool = False
+    """Nobody would write this value, so a general mistake that does as well stands against it."""
     rough: bool = False
     """It has to guess a few of the port's values, so some error may be left where they go."""
 

@@ -158,6 +158,31 @@ def other_mode(site: Site) -> Iterator[Hypothesis]:
         yield Hypothesis(site.node.with_attrs(mode=mode), message, port=mode, reference=right, rule=mode)
 
 
+@cause("padding.bounds", WINDOWED, "Test each tap as 0 <= row < height, and 0 <= column < width.")
+def wrong_bounds_check(site: Site) -> Iterator[Hypothesis]:
+    """Part of the input is taken for padding."""
+    size, outside = site.window.size, -np.inf if site.node.op == "MaxPool" else 0
+    if not any(site.window.before + site.window.after):
+        return
+    ranges = {
+        "from 1": [slice(1, None)] * len(size),
+        "to one less than the size": [slice(n - 1) for n in size],
+        "against each other's size": [slice(n) for n in size[::-1]],
+        "against the output's size": [slice(n) for n in site.window.output],
+    }
+    for how, parts in ranges.items():
+        inside = np.zeros(size, bool)
+        inside[tuple(parts)] = True
+        if not inside.all():
+            edit = site.node.reading(0, partial(_masked, inside, outside))
+            message = f"The port checks the bounds of rows and columns {how}."
+            yield Hypothesis(edit, message, port=how, reference="the whole input", rule=how, rare=True)
+
+
+def _masked(inside: Array, outside: float, x: Array) -> Array:
+    return np.where(inside, x, np.asarray(outside, x.dtype))
+
+
 @cause("padding.count", ("AveragePool",), "Divide by the count that the model's count_include_pad gives.")
 def average_counts_padding(site: Site) -> Iterator[Hypothesis]:
     counts = bool(site.node.attrs.get("count_include_pad", 0))

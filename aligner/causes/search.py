@@ -180,7 +180,9 @@ class _Contest:
             return False
         if len(self.matches[0].candidate.parts) > 1:
             return len(candidate.parts) > 1 and not candidate.rare
-        return len(candidate.parts) == 1 and not candidate.places.isdisjoint(self.neighbours)
+        node = candidate.example.nodes[0]  # what one layer writes wrongly, the next may have read wrongly
+        misread = [node.inputs[0]] if any(index == 0 for index, _ in node.reads) else []
+        return len(candidate.parts) == 1 and not self.neighbours.isdisjoint([*candidate.places, *misread])
 
 
 def describe(trial: Trial, confidence: Confidence, **more: object) -> Mistake:
@@ -243,14 +245,10 @@ def _around(segment: Segment, places: frozenset[str]) -> set[str]:
     return around
 
 
-def _complexity(trial: Trial) -> tuple[bool, int, int, int]:
-    candidate = trial.candidate
-    return (
-        candidate.cause.fallback,
-        len(trial.params),
-        len(candidate.parts),
-        candidate.rare + (not candidate.cause.listed),
-    )
+def _complexity(trial: Trial) -> tuple[bool | int, ...]:
+    candidate, cause = trial.candidate, trial.candidate.cause
+    general = trial.hypotheses[0].odd, cause.fallback
+    return *general, len(trial.params), len(candidate.parts), not cause.listed, candidate.example.rare
 
 
 def _identity(trial: Trial) -> tuple[str, str]:
@@ -263,7 +261,7 @@ def _rivals(other: Trial, best: Trial) -> bool:
     # A plain gain does stand against a mistake that had to fit more parameters to do the same.
     simpler = len(other.params) < len(best.params) and best.params not in best.candidate.starts
     includes = theirs.family == ours.family and len(other.params) > len(best.params)
-    if includes or (theirs.fallback > ours.fallback and not simpler):
+    if includes or (theirs.fallback > ours.fallback and not simpler and not best.hypotheses[0].odd):
         return False
     refitted = (
         theirs is ours and bool(other.params) and np.allclose(other.params, best.params, rtol=0.1, atol=0)

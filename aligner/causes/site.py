@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from aligner.model.node import ACTIVATIONS, LINEAR, Node
 from aligner.model.operators import read
 from aligner.model.segment import Segment
 from aligner.model.window import Window
-from aligner.trace.tensor import Array
+from aligner.trace.tensor import Array, Shape
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Site:
     segment: Segment
     graph: Graph
     evidence: Evidence
+    _memory: dict[object, Any] = field(default_factory=dict)
 
     @cached_property
     def inputs(self) -> list[Any]:
@@ -107,6 +110,13 @@ class Site:
                 names += reader.outputs
         return False
 
+    def remembered(self, make: Callable[[Site], T]) -> T:
+        """`make(self)`, worked out once for all the causes that need it."""
+        if make not in self._memory:
+            self._memory[make] = make(self)
+        value: T = self._memory[make]
+        return value
+
     def read_as(self, name: str, tensor: Earlier) -> list[Earlier]:
         """A tensor in another's place: its values, and if quantised its integers under the other's scale."""
         own, other = self.graph.grids.get(tensor.name), self.graph.grids.get(name)
@@ -124,6 +134,11 @@ class Site:
 
     def is_affine(self, node: Node) -> bool:
         return node.op in ("Add", "Mul") and any(map(self.is_constant, node.inputs))
+
+    @cached_property
+    def sizes(self) -> Shape:
+        """The dimensions that a port has at hand in this layer, and may mix up."""
+        return tuple(sorted({*np.shape(self.x), *self.y.shape} - {1}))
 
     @property
     def residual(self) -> bool:

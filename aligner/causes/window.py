@@ -69,6 +69,18 @@ def other_dilation(site: Site) -> Iterator[Hypothesis]:
                 yield from _changed(site, padded, "dilation", dilations, window.dilations)
 
 
+@cause("window.dilation", WINDOWED, "Step the outputs by the stride, and the taps by the dilation.")
+def stride_and_dilation_swapped(site: Site) -> Iterator[Hypothesis]:
+    window = site.window
+    other = replace(window, strides=window.dilations, dilations=window.strides)
+    if other.reach != window.reach and site.node.op == "Conv":
+        message = "The port steps its taps by the stride, and its outputs by the dilation."
+        edit = with_window(site.node, other, window.output)
+        yield Hypothesis(
+            edit, message, port=list(other.dilations), reference=list(window.dilations), rare=True
+        )
+
+
 @cause("window.kernel", POOLS, "Take the window's size from the model.")
 def other_pool_size(site: Site) -> Iterator[Hypothesis]:
     window = site.window
@@ -193,7 +205,7 @@ def other_divisor(site: Site) -> Iterator[Fitted]:
     def dividing(divisor: float) -> Hypothesis:
         edit = node.writing(lambda y: y * (count / divisor), separable=True)
         message = f"The port divides the sum by {divisor:g}; the window holds {count} values."
-        return Hypothesis(edit, message, port=divisor, reference=count)
+        return Hypothesis(edit, message, port=divisor, reference=count, odd=divisor != round(divisor))
 
     yield Fitted(dividing, [count + 1.0, 1.0, count**0.5, 2.0 * count], lowest=1e-6)
 

@@ -21,7 +21,8 @@ def joined(port: Trace, slots: Sequence[Slot], reference: dict[str, Pair]) -> Tr
     first = port.sample(0).tensors
     entries = pair_by_name(slots, first)
     pairs = [entry for entry in entries if isinstance(entry, Pair)]
-    if 2 * sum(bool(_token_axes(pair, port.count)) for pair in pairs) <= len(pairs):
+    named = 2 * sum(bool(_token_axes(pair, port.count)) for pair in pairs) > len(pairs)
+    if not named and (2 * len(pairs) > len(first) or not _mostly_positions(first, slots, port.count)):
         return None
     samples = [port.sample(index) for index in range(port.count)]
     by_name = [{tensor.name: tensor for tensor in sample.tensors} for sample in samples]
@@ -32,6 +33,8 @@ def joined(port: Trace, slots: Sequence[Slot], reference: dict[str, Pair]) -> Tr
         whole = [part for part in parts if part and not part.damage]
         if isinstance(entry, Pair) and theirs and len(whole) == len(parts) and port.count in entry.shape:
             tensors.append(_stacked(whole, entry, theirs) or whole[-1])
+        elif len(whole) == len(parts) and not isinstance(entry, Pair):
+            tensors.append(_in_a_row(whole))
         else:
             tensors.append(next((part for part in parts if part and part.damage), entry.tensor))
     sample = Sample(tensors, all(sample.complete for sample in samples))
@@ -46,6 +49,41 @@ def first_wrong_position(wrong: Array, length: int) -> int | None:
         return None
     axis = axes[-2] if len(axes) > 1 and axes[-1] == wrong.ndim - 1 else axes[-1]
     return int(np.moveaxis(wrong, axis, 0).reshape(length, -1).any(axis=1).argmax())
+
+
+def _mostly_positions(tensors: Sequence[Tensor], slots: Sequence[Slot], length: int) -> bool:
+    """Without names, sizes must say that a dump is one position of some tensor, and not a whole one."""
+    shapes = [slot.shape for slot in slots if slot.shape and "float" in (slot.dtype or "")]
+    parts = {math.prod(shape) // length for shape in shapes if length in shape[:-1]}
+    wholes = {math.prod(shape) for shape in shapes if length in shape[:-1]}
+
+    def counts(tensor: Tensor) -> set[float]:
+        return {tensor.nbytes / width for width in ([itemsize(tensor.dtype)] if tensor.dtype else (4, 2))}
+
+    return sum(bool(counts(t) & parts) - bool(counts(t) & wholes) for t in tensors) > len(tensors) / 2
+
+
+def _in_a_row(parts: Sequence[Tensor]) -> Tensor:
+    """A dump of no known layer, position after position. Scores that grow are filled up as a mask would."""
+    first, length = parts[0], len(parts)
+    grows = [part.nbytes for part in parts] == [first.nbytes * (t + 1) for t in range(length)]
+    if not grows and len({part.nbytes for part in parts}) > 1:
+        return parts[-1]
+
+    @cache
+    def data() -> Array:
+        if not grows:
+            return np.concatenate([part.fetch(0, part.nbytes) for part in parts])
+        dtype = first.dtype or "float32"
+        rows = [part.values(dtype).astype(np.float32).reshape(-1, t + 1) for t, part in enumerate(parts)]
+        blank = 0 if np.allclose(rows[-1].sum(axis=1), 1, atol=0.05) else -np.inf
+        full = [np.pad(row, [(0, 0), (0, length - row.shape[1])], constant_values=blank) for row in rows]
+        return as_stored(np.stack(full, axis=1), dtype).reshape(-1).view(np.uint8)
+
+    nbytes = parts[-1].nbytes * length
+    return replace(
+        first, nbytes=nbytes, fetch=lambda start, stop: data()[start:stop], shape=None, layout=None
+    )
 
 
 def _token_axes(pair: Pair, length: int) -> list[int]:

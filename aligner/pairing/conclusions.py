@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 from aligner.pairing.dump import Dump
 from aligner.pairing.expected import Expectations, Placement, merit
 from aligner.pairing.hypothesis import Doubts
-from aligner.pairing.outcome import BY_ORDER, BY_SIZE, Match, Outcome
+from aligner.pairing.outcome import BY_LIKENESS, BY_ORDER, BY_SIZE, Match, Outcome
 from aligner.pairing.sketch import LIKE
 from aligner.trace.naming import some
 
@@ -76,7 +76,7 @@ class Conclusions:
         if placement.feeds and self._next_is_near(placement):
             return _BY_CONSUMER
         if merit(placement) > LIKE:
-            return "likeness"
+            return BY_LIKENESS
         return BY_ORDER if placement.dump in self.in_order else BY_SIZE
 
     def _next_is_near(self, placement: Placement) -> bool:

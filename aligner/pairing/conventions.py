@@ -32,7 +32,10 @@ def _typed(pairs: Sequence[Pair], other: Other) -> list[Pair]:
     odd = [pair for pair in odd if not pair.fits or itemsize(pair.dtype) < 4]
     types = {pair: _type(pair, other(pair.name)) for pair in _voters(odd)}
     votes = Counter(filter(None, types.values()))
-    common = max(votes, key=votes.__getitem__, default=None)
+    common = max(votes, key=lambda dtype: (votes[dtype], "float" in dtype), default=None)
+    if common and itemsize(common) == 2:  # no port has both 16-bit floats and 16-bit integers
+        rivals = ("float16", "bfloat16") if common == "int16" else ("int16",)
+        types = {pair: common if dtype in rivals else dtype for pair, dtype in types.items()}
     for pair in odd:
         if not types.get(pair):
             usual = common and (replace(pair, dtype=common).fits or pair in types)

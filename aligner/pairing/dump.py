@@ -30,6 +30,8 @@ class Form(NamedTuple):
     shape: Shape
     dtype: str | None
     unflattened: Shape | None = None
+    heads: bool = False
+    """It may be attention's, which a port keeps token by token."""
 
 
 class Reading(NamedTuple):
@@ -159,8 +161,11 @@ def _readings(
     elif pair.fixed_point:
         types[pair.dtype] = _FIXED_POINT
     orders = pair.possible_orders()[:2]
+    if form.heads:
+        orders = [axes for axes in pair.possible_orders() if axes in ((), (0, 2, 1, 3))] or orders
+    habitual = len(orders) > 1 and not form.heads
     return tuple(
-        Reading(kind, pair.shape, pair.frame, axes, bool(axes) if orders[1:] else None, cost=cost + doubt)
+        Reading(kind, pair.shape, pair.frame, axes, bool(axes) if habitual else None, cost=cost + doubt)
         for kind, doubt in types.items()
         for axes in orders
     )

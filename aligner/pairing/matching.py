@@ -10,7 +10,7 @@ from aligner.errors import AlignError
 from aligner.judge.metrics import measure
 from aligner.model.graph import Graph
 from aligner.pairing.names import pair_by_name
-from aligner.pairing.outcome import BY_MAP, BY_ORDER, BY_SIZE, Match, Outcome, Target, same_bytes
+from aligner.pairing.outcome import BY_LIKENESS, BY_MAP, BY_ORDER, BY_SIZE, Match, Outcome, Target, same_bytes
 from aligner.pairing.pair import Pair, Slot, Unpaired
 from aligner.result import Note
 from aligner.trace.naming import Repeats, some
@@ -130,9 +130,15 @@ class Matcher:
             yield Note(f"Left out, as [pairs] asks: {some(left_out)}.", "dump.left_out")
         if unused := self._chosen.keys() - {*names, *self._found}:
             yield Note(f"[pairs] names dumps that the port lacks: {some(sorted(unused))}.", "dump.pairing")
-        weak = [n for n, o in self._found.items() if isinstance(o, Match) and o.how in (BY_ORDER, BY_SIZE)]
+        weak = [
+            n
+            for n, o in self._found.items()
+            if isinstance(o, Match) and o.how in (BY_LIKENESS, BY_ORDER, BY_SIZE)
+        ]
         if weak:
-            message = f"Paired by order and size alone, since the values match nothing: {some(weak)}."
+            message = (
+                f"Paired by order, size and likeness alone, since the values match nothing: {some(weak)}."
+            )
             yield Note(f"{message} `align pair` writes the pairs for you to check.", "dump.pairing")
 
 

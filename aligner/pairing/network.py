@@ -29,7 +29,10 @@ class Network:
             slots.sort(key=lambda slot: graph.position[slot.name])
         self.slots = slots
         self.index = {slot.name: index for index, slot in enumerate(slots)}
-        self.forms = [Form(slot.shape or (), slot.dtype, slot.unflattened) for slot in slots]
+        attends = bool(graph and graph.attends)
+        self.forms = [
+            Form(s.shape or (), s.dtype, s.unflattened, attends and len(s.shape or ()) == 4) for s in slots
+        ]
         self.quantised = any(slot.grid for slot in slots)
         self.ops = [graph.producer[slot.name].op if graph else slot.op for slot in slots]
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from aligner.model.segment import Segment
 
 BY_MAP = "map"
+BY_LIKENESS = "likeness"
 BY_ORDER = "order and size"
 BY_SIZE = "size"
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from aligner.judge.levelling import MASKED
 from aligner.model.grid import Grid
 from aligner.pairing.pair import Axes
 from aligner.trace.tensor import Array, Quant, Shape
@@ -22,7 +23,7 @@ CLEAR = 2.0
 LIKE = 4.0
 """The gain of a correlation of about 0.75."""
 
-_HUGE = 1e60  # a value beyond it counts as NaN does: not at all
+_HUGE = 1e60  # a value beyond it counts as NaN and a masked score do: not at all
 _FOR_CORRELATION = 6.0
 _FOR_DIGITS = 1.5  # for each factor of e by which the error shrinks
 _FOR_NEAR = 4.0
@@ -49,8 +50,8 @@ class Sketch(NamedTuple):
         integers = values.dtype.kind != "f"
         with np.errstate(all="ignore"):
             centred = values.astype(np.float64)
-            if not centred @ centred < _HUGE**2:
-                centred[~(np.abs(centred) < _HUGE)] = 0
+            if not centred @ centred < MASKED**2:
+                centred[~(np.abs(centred) < _HUGE) | (centred < MASKED) & (not integers)] = 0
             mean = float(centred.sum()) / max(values.size, 1)
             centred -= mean
             length = math.sqrt(centred @ centred)

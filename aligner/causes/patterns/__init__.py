@@ -9,21 +9,33 @@ from msgspec.structs import replace
 
 from aligner.causes.budget import Budget
 from aligner.causes.inputs import NORMALISED
-from aligner.causes.patterns import gains, inner, kernel, operators, places, sequences, sources, values
+from aligner.causes.patterns import (
+    gains,
+    inner,
+    kernel,
+    matches,
+    moves,
+    operators,
+    places,
+    sequences,
+    sources,
+    values,
+)
 from aligner.causes.patterns.view import Pattern, View
 from aligner.judge.evidence import Evidence
 from aligner.judge.metrics import measure, rms
 from aligner.model.node import COPIES, INPUT, LINEAR
 from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
+from aligner.model.window import POOLS
 from aligner.result import Mistake
 from aligner.trace.tensor import shape_text
 
 # The simplest first: the first that accounts for all of the error wins.
 _FITS: tuple[Callable[[View], Pattern | None], ...] = (
     values.not_finite,
-    places.shifted_output,
-    places.permuted,
+    moves.shifted_output,
+    moves.permuted,
     gains.constant,
     values.fixed_point,
     values.uneven_rounding,
@@ -35,23 +47,29 @@ _FITS: tuple[Callable[[View], Pattern | None], ...] = (
     sources.neighbours,
     operators.dense_input,
     places.confined,
+    values.by_argument,
+    matches.moved_windows,
+    matches.other_filters,
     kernel.reweighted_taps,
+    kernel.mixed_taps,
     kernel.reweighted_inputs,
     inner.picture,
     inner.activation,
     inner.gains,
     kernel.other_weights,
+    places.first_only,
+    operators.dense_start,
     operators.other_combination,
     operators.other_input,
     operators.other_window,
     operators.other_arithmetic,
-    places.drifted,
+    moves.drifted,
     values.cancelled_variance,
     values.noise,
 )
 _SEQUENCE_FITS: tuple[Callable[[View], Pattern | None], ...] = (
     values.not_finite,
-    places.permuted,
+    moves.permuted,
     gains.constant,
     values.short_float,
     values.curve,
@@ -63,6 +81,12 @@ _SEQUENCE_FITS: tuple[Callable[[View], Pattern | None], ...] = (
     operators.other_arithmetic,
     values.cancelled_variance,
 )
+_OWN_MISTAKES = {
+    "Mul": "scale.gate",
+    "Add": "residual.combination",
+    "Softmax": "activation.softmax",
+    **dict.fromkeys((*POOLS, "GlobalAveragePool", "ReduceMean", "Resize"), "window.other"),
+}
 
 
 def best_pattern(evidence: Evidence, budget: Budget) -> Pattern | None:
@@ -81,7 +105,7 @@ def best_pattern(evidence: Evidence, budget: Budget) -> Pattern | None:
             if found and found[-1].left == 0:
                 break
     best = min(found, key=lambda pattern: pattern.left, default=None)
-    return _for_the_input(evidence, best) if evidence.op == INPUT else best
+    return _for_the_input(evidence, best) if evidence.op == INPUT else best and _within_reach(view, best)
 
 
 def folded_epsilon(evidence: Evidence, budget: Budget) -> Pattern | None:
@@ -162,6 +186,18 @@ def _at_the_source(evidence: Evidence) -> Evidence:
     source = segment.up_to(name)
     return _at_the_source(
         dataclasses.replace(evidence, port=part, expected=source.output, segment=source, name=name)
+    )
+
+
+def _within_reach(view: View, pattern: Pattern) -> Pattern:
+    """A layer that has no constants cannot have them wrong, so the same shape of error is its own mistake."""
+    site = operators.only(view, _OWN_MISTAKES)
+    if not site or site.is_affine(site.node) or not pattern.mistake.cause.startswith(("norm.", "bias.")):
+        return pattern
+    mistake = replace(pattern.mistake, cause=_OWN_MISTAKES[site.node.op], advice="")
+    message = mistake.message.partition(": as when")[0].rstrip(".") + "."
+    return pattern._replace(
+        mistake=replace(mistake, message=message, fix=f"Check the port's {site.node.op}.")
     )
 
 

@@ -11,7 +11,7 @@ from aligner.causes.patterns.view import Pattern, View, likely, regress, spans
 from aligner.causes.site import Site
 from aligner.judge.metrics import rms
 from aligner.model.node import LINEAR
-from aligner.model.operators import per_channel
+from aligner.model.operators import epsilon, per_channel
 from aligner.result import Mistake
 from aligner.trace.tensor import Array
 
@@ -20,6 +20,7 @@ FOLDED_ADVICE = (
     "optimize=False, or do_constant_folding=False in PyTorch's legacy exporter."
 )
 _SCALE_FIX = "Look for a factor that is applied twice, or not at all."
+_FOLD_FIX = "Fold as gain = gamma / sqrt(variance + eps), bias = beta - mean * gain."
 _NORMS = ("BatchNormalization", "InstanceNormalization")
 
 
@@ -161,6 +162,26 @@ def _scaled_parts(view: View) -> Iterator[tuple[Site | None, Array]]:
     yield sites.get(name), view.z
 
 
+def _from_the_norm(site: Site, fit: Fit) -> bool:
+    """Whether the offsets are a mix of BatchNorm's terms, and no mere multiple of the folded bias."""
+    layer = site.linear
+    norm = layer.norm if layer else site.node if site.node.op == "BatchNormalization" else None
+    if not norm or fit.offset.size < 10:
+        return False
+    gamma, beta, mean, variance = (site.segment.values[name][fit.sure] for name in norm.inputs[1:])
+    gain = gamma / np.sqrt(variance + epsilon(norm))
+
+    def left(*terms: Array) -> float:
+        features = np.column_stack(terms)
+        return rms(fit.offset - features @ regress(fit.offset, features)) / rms(fit.offset)
+
+    return (
+        left(beta, beta * gamma, beta * gain, mean, mean * gamma, mean * gain)
+        < 0.03
+        < left(beta - mean * gain)
+    )
+
+
 def named(view: View, site: Site | None, fit: Fit) -> Mistake | None:
     if not fit.sure.any() or (np.abs(fit.gain) < 1e-3).mean() > 0.5:
         return None
@@ -172,6 +193,10 @@ def named(view: View, site: Site | None, fit: Fit) -> Mistake | None:
     )
     if fit.gain_share <= 0.05:
         message = f"Each channel is off by a constant, of up to {np.abs(fit.offset).max():.3g}{few}."
+        if site and _from_the_norm(site, fit):
+            return likely(
+                "norm.parameters", f"{message} It follows from the norm's constants.", _FOLD_FIX, nodes=nodes
+            )
         return likely("bias.values", message, "Check the bias, as exported and as folded.", nodes=nodes)
     low, high = float(fit.gain.min()), float(fit.gain.max())
     gains = f"Each channel has a gain of its own, from {low:.6g} to {high:.6g}{few}"
@@ -203,7 +228,6 @@ def named(view: View, site: Site | None, fit: Fit) -> Mistake | None:
         return likely("norm.eps", message, fix, advice, nodes, port=[low, high], reference=1)
     if plain_gain:
         return likely("scale.per_channel", f"{gains}.", _SCALE_FIX, "", nodes, port=[low, high], reference=1)
-    fix = "Fold as gain = gamma / sqrt(variance + eps), bias = beta - mean * gain."
     return likely(
-        "norm.parameters", f"{gains}, and an offset.", fix, "", nodes, port=[low, high], reference=1
+        "norm.parameters", f"{gains}, and an offset.", _FOLD_FIX, "", nodes, port=[low, high], reference=1
     )

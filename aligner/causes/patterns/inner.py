@@ -101,7 +101,7 @@ def _best(view: View, fits: list[Callable[[], Pattern | None]]) -> Pattern | Non
 def _curve(view: View, segment: Segment, nodes: tuple[Node, ...]) -> Pattern | None:
     x = np.concatenate([segment.values[node.inputs[0]].reshape(-1)[:20_000] for node in nodes])
     even = np.linspace(x.min(), x.max(), _KNOTS // 2)
-    knots = np.unique([0, *even, *np.quantile(x, np.linspace(0.03, 0.97, _KNOTS // 2))])
+    knots = np.unique([0, -1e-6 * np.ptp(x), *even, *np.quantile(x, np.linspace(0.03, 0.97, _KNOTS // 2))])
     size = rms(segment.values[nodes[0].output]) or 1.0
 
     def run(params: Array) -> Array:

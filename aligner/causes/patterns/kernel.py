@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -13,6 +13,7 @@ from aligner.causes.site import Site
 from aligner.judge.metrics import rms
 from aligner.model.node import POINTWISE
 from aligner.model.segment import Segment
+from aligner.model.window import Window
 from aligner.trace.tensor import Array
 
 _MOST_PRODUCTS = 12_000_000
@@ -23,17 +24,14 @@ _MOST_UNKNOWNS = 1200
 class _Conv:
     site: Site
     padded: Array
+    weights: Array
+    window: Window
     error: Array
     """At the convolution's own output, where it is known; NaN elsewhere."""
 
-    @property
-    def weights(self) -> Array:
-        weights: Array = self.site.inputs[1]
-        return weights
-
     def patches(self, at: tuple[Array, ...], source: Array | None = None) -> Array:
         """What each of these outputs multiplies its weights with: outputs x input channels x taps."""
-        window, (filters, width) = self.site.window, self.weights.shape[:2]
+        window, (filters, width) = self.window, self.weights.shape[:2]
         source = self.padded if source is None else source
         steps = np.cumprod((1, *source.shape[:0:-1]))[::-1]
         first = at[1] // (filters * width // source.shape[1]) * width
@@ -64,8 +62,10 @@ def _last_conv(view: View) -> _Conv | None:
     if not segment or not evidence.graph or not view.finite:
         return None
     graph, nodes = evidence.graph, list(segment.nodes[: -1 if view.activation else None])
-    conv = max((n for n in nodes if n.op == "Conv"), key=lambda n: graph.depth[n.output], default=None)
-    if conv is None or segment.values[conv.output].shape != view.z.shape:
+    conv = max(
+        (n for n in nodes if n.op.startswith("Conv")), key=lambda n: graph.depth[n.output], default=None
+    )
+    if conv is None or conv.writes or conv.kernel or segment.values[conv.output].shape != view.z.shape:
         return None
     site, chain = Site(conv, segment, graph, evidence), [conv]
     while chain[-1] is not nodes[-1]:
@@ -76,9 +76,25 @@ def _last_conv(view: View) -> _Conv | None:
     moved = Segment(chain[1:], {**segment.values, conv.output: site.y + step}, chain[-1].output).output
     slope = (moved - view.z) / step
     known = view.live & (np.abs(slope) > 0.05 * rms(slope))
-    window = site.window
-    widths = [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)]
-    return _Conv(site, np.pad(site.x, widths), np.where(known, view.error / slope, np.nan))
+    x, weights, window = site.x, site.inputs[1], site.window
+    if conv.op == "ConvTranspose":
+        if conv.attrs.get("group", 1) > 1 or any(
+            pad >= n for pad, n in zip(window.before, window.reach, strict=True)
+        ):
+            return None
+        x, weights, window = _as_a_convolution(x, weights, window)
+    widths = zip(window.before, np.maximum(window.trailing(site.y.shape[2:]), 0), strict=True)
+    padded = np.pad(x, [(0, 0), (0, 0), *widths])
+    return _Conv(site, padded, weights, window, np.where(known, view.error / slope, np.nan))
+
+
+def _as_a_convolution(x: Array, weights: Array, window: Window) -> tuple[Array, Array, Window]:
+    """A transposed convolution is a plain one with the kernel flipped, over an input spread out by zeros."""
+    spread = np.zeros((*x.shape[:2], *np.multiply(window.size, window.strides)), x.dtype)
+    spread[:, :, *(slice(None, None, step) for step in window.strides)] = x
+    before = tuple(n - 1 - pad for n, pad in zip(window.reach, window.before, strict=True))
+    plain = replace(window, size=spread.shape[2:], strides=(1,) * len(before), before=before)
+    return spread, np.flip(weights.swapaxes(0, 1), tuple(range(2, x.ndim))), plain
 
 
 def _fit(target: Array, features: Array) -> tuple[Array, float]:
@@ -109,6 +125,25 @@ def reweighted_taps(view: View) -> Pattern | None:
         left * (left > 0.01),
         None,
         False,
+    )
+
+
+def mixed_taps(view: View) -> Pattern | None:
+    """Each tap has the weights of other taps, in every channel alike."""
+    conv = _last_conv(view)
+    taps = conv.weights[0, 0].size if conv else 0
+    at = conv.sample(taps**2) if conv and taps > 1 else None
+    if not conv or not at:
+        return None
+    patches = conv.patches(at)
+    features = patches.swapaxes(1, 2) @ conv.weights.reshape(-1, *patches.shape[1:])[at[1]]
+    change, left = _fit(conv.error[at], features.reshape(len(patches), -1))
+    sources = np.abs(change.reshape(taps, taps) + np.eye(taps)).argmax(axis=1)
+    if left > 0.05 or np.array_equal(sources, np.arange(taps)):
+        return None
+    message = f"The kernel's taps have the weights of the taps {sources.tolist()}."
+    return Pattern(
+        likely("weights.values", message, "Check how the kernel is indexed."), max(left, 0.015), None, False
     )
 
 
@@ -166,7 +201,7 @@ def other_weights(view: View) -> Pattern | None:
     unknowns = conv.weights[0].size + 1
     by_channel = np.moveaxis(conv.error, 1, 0).reshape(len(conv.weights), -1)
     counts = (~np.isnan(by_channel)).sum(axis=1)
-    sizes = np.where(counts >= 1.3 * unknowns + 8, np.nansum(np.square(by_channel), axis=1), 0)
+    sizes = np.where(counts >= 1.1 * unknowns + 6, np.nansum(np.square(by_channel), axis=1), 0)
     lefts = []
     for channel in np.argsort(sizes)[-3:]:
         if sizes[channel] > 0 and np.ptp(view.port[:, channel]) > 0:

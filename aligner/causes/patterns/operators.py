@@ -1,5 +1,7 @@
 """What can be said when a segment holds just one kind of operator, or its error comes in with its input."""
 
+from collections.abc import Container
+
 import numpy as np
 
 from aligner.causes.geometry import shifted
@@ -17,22 +19,19 @@ from aligner.trace.tensor import Array
 _POOLS = (*POOLS, "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "Resize")
 
 
-def _only(view: View, ops: tuple[str, ...]) -> Site | None:
+def only(view: View, ops: Container[str], besides: tuple[str, ...] = ()) -> Site | None:
     """The segment's one node that does any work, if it is one of `ops`."""
     segment, graph = view.evidence.segment, view.evidence.graph
     if not segment or not graph or not view.finite:
         return None
-    working = [node for node in segment.nodes if node.op not in (*COPIES, *ACTIVATIONS, INPUT)]
-    return (
-        Site(working[0], segment, graph, view.evidence)
-        if len(working) == 1 and working[0].op in ops
-        else None
-    )
+    idle = (*COPIES, *ACTIVATIONS, INPUT, *besides)
+    first, *others = [node for node in segment.nodes if node.op not in idle] or segment.nodes[-1:]
+    return Site(first, segment, graph, view.evidence) if not others and first.op in ops else None
 
 
 def other_combination(view: View) -> Pattern | None:
     """The output of a residual add is some other function of the same two values."""
-    site = _only(view, ("Add",))
+    site = only(view, ("Add",))
     if (
         not site
         or site.graph.skip_of(site.node) is None
@@ -58,7 +57,7 @@ def other_combination(view: View) -> Pattern | None:
 
 def other_window(view: View) -> Pattern | None:
     """A pool's outputs come from the right channel, and from other positions or by another rule."""
-    site = _only(view, _POOLS)
+    site = only(view, _POOLS)
     if not site or site.x.ndim < 3 or view.port.shape[:2] != site.x.shape[:2] or not np.ptp(view.port):
         return None
     port, expected, x = (v.reshape(*site.x.shape[:2], -1) for v in (view.port, view.expected, site.x))
@@ -80,11 +79,11 @@ def other_window(view: View) -> Pattern | None:
 
 def other_arithmetic(view: View) -> Pattern | None:
     """The segment is one norm or softmax, and each output still follows its own input."""
-    site = _only(view, (*NORMS, "Softmax"))
+    site = only(view, (*NORMS, "Softmax"))
     if not site or view.port.size < 8:
         return None
     port, expected = (side - side.mean() for side in (view.port, view.expected))
-    if measure(port, expected).cosine < 0.4:
+    if measure(port, expected).cosine < 0.4 and not (site.node.op == "Softmax" and view.port.min() >= 0):
         return None
     cause, what = ("activation.softmax", "softmax") if site.node.op == "Softmax" else ("norm.other", "norm")
     message = f"Each output follows its own input, but not by the model's {what}."
@@ -93,9 +92,37 @@ def other_arithmetic(view: View) -> Pattern | None:
     )
 
 
+def dense_start(view: View) -> Pattern | None:
+    """A dense layer shows little: which outputs are right, and whether the products still are."""
+    site = only(view, ("Gemm", "MatMul", "Conv"), ("BatchNormalization",))
+    if not site or not site.linear or view.z.size != site.linear.gain.size or view.live.sum() < 6:
+        return None
+    wrong, live = view.evidence.wrong.reshape(-1), view.live.reshape(-1)
+    if live[0] and not wrong[0] and wrong[1:][live[1:]].all() and view.expected.flat[0]:
+        message = (
+            "Only the first output is right, as when the step from one row of weights to the next is wrong."
+        )
+        return Pattern(
+            likely("weights.values", message, "Check how the weights are indexed."), 0.3, None, False
+        )
+    bias = np.broadcast_to(site.linear.bias.reshape(-1), live.shape)[live]
+    products, error = view.z.reshape(-1)[live] - bias, view.error.reshape(-1)[live]
+    # Without the model's bias, what is left of the port's output is nearer to the products.
+    if (
+        live.sum() >= 8
+        and measure(-error, bias).cosine > 0.45 + 1 / np.sqrt(live.sum())
+        and rms(error) < 2.5 * rms(bias) < 2.5 * rms(products)
+    ):
+        message = "The products are right, but what is added to them is not the model's bias."
+        return Pattern(
+            likely("bias.values", message, "Check how the bias is loaded and indexed."), 0.4, None, False
+        )
+    return None
+
+
 def dense_input(view: View) -> Pattern | None:
     """A dense layer whose first or last few inputs were changed."""
-    site = _only(view, ("Gemm", "MatMul", "Conv"))
+    site = only(view, ("Gemm", "MatMul", "Conv"))
     if (
         not site
         or not site.linear

@@ -1,83 +1,19 @@
-"""Patterns in where the values lie, and where the wrong ones do."""
+"""Patterns in where the wrong values lie."""
 
 import itertools
 
 import numpy as np
 
-from aligner.causes.geometry import shifted
 from aligner.causes.patterns.view import Pattern, View, likely, spans
 from aligner.causes.site import Site
 from aligner.judge.evidence import Evidence
 from aligner.judge.metrics import measure, rms
+from aligner.model.node import LINEAR
 from aligner.model.window import WINDOWED
 from aligner.result import Mistake
 from aligner.trace.tensor import Array
 
 _LOOP_FIX = "Check the bounds of the loops, and any remainder of a vector loop."
-
-
-def shifted_output(view: View) -> Pattern | None:
-    """The right values, a few places along: in the picture, or in memory."""
-    evidence, shape = view.evidence, view.expected.shape
-    if not view.finite or view.port.size < 16 or measure(view.port, view.expected).rel_l2 < 0.01:
-        return None
-    port, expected = (
-        v[:, :: max(shape[1] // 8, 1)] if len(shape) > 2 else v for v in (view.port, view.expected)
-    )
-    before = rms(port - expected)
-    for steps in (
-        itertools.product((0, 1, -1, 2, -2), repeat=min(len(shape) - 2, 2)) if len(shape) > 2 else ()
-    ):
-        inner = (
-            *(slice(None),) * (len(shape) - len(steps)),
-            *(slice(abs(step) + 1, -abs(step) - 1) for step in steps),
-        )
-        left = (port - shifted(steps, expected))[inner]
-        if any(steps) and left.size >= 16 and rms(left) < 0.05 * before and rms(port[inner]):
-            message = f"The output is the model's, shifted by {list(steps)} positions."
-            fix = "Check the leading padding, and where the first window starts."
-            return Pattern(
-                likely("padding.shift", message, fix, port=list(steps), reference=0), 0, None, False
-            )
-    port, expected = evidence.to_memory(view.port), evidence.to_memory(view.expected)
-    line = port.size // shape[1] if len(shape) > 2 and not evidence.channel_last else 0
-    for step in (sign * n for n in (1, 2, 3, 4, 8, 16, line) for sign in (1, -1) if 0 < n < port.size / 4):
-        ours, theirs = (port[step:], expected[:-step]) if step > 0 else (port[:step], expected[-step:])
-        if rms(ours[:50_000] - theirs[:50_000]) < 0.01 * before and rms(ours[:50_000]):
-            message = (
-                "The buffer holds the right values, "
-                f"{abs(step):,} places too {'late' if step > 0 else 'early'}."
-            )
-            mistake = likely("memory.offset", message, "Check the output pointer.", port=step, reference=0)
-            return Pattern(mistake, 0, None, False)
-    return None
-
-
-def permuted(view: View) -> Pattern | None:
-    """The right values in another order."""
-    if not view.finite or view.port.size < 8:
-        return None
-    left = measure(np.sort(view.port, axis=None), np.sort(view.expected, axis=None)).rms
-    if left > 2 * view.evidence.floor.rms or left > 0.01 * rms(view.evidence.error):
-        return None
-    how = "in another order"
-    for axes in itertools.permutations(range(view.expected.ndim)) if view.expected.ndim < 5 else ():
-        if (
-            rms(view.port - view.expected.transpose(axes).reshape(view.port.shape))
-            <= 2 * view.evidence.floor.rms
-        ):
-            how = (
-                "channel-last"
-                if axes[-1] == 1 and len(axes) > 2
-                else f"with its axes in the order {list(axes)}"
-            )
-    for axis in range(view.expected.ndim):
-        if rms(np.sort(view.port, axis) - np.sort(view.expected, axis)) <= 2 * view.evidence.floor.rms:
-            how = "with its channels in another order" if axis == 1 else f"in another order along axis {axis}"
-    fix = "Use one order in the layer that writes the buffer and in the one that reads it."
-    return Pattern(
-        likely("layout.permuted", f"The tensor holds the right values, {how}.", fix), 0, None, False
-    )
 
 
 def confined(view: View) -> Pattern | None:
@@ -92,7 +28,7 @@ def confined(view: View) -> Pattern | None:
         if wrong.any() and (mistake := _stretch(view, wrong) or _border(view, wrong)):
             return Pattern(mistake, left, None, complete=False)
     wrong = evidence.wrong
-    mistake = _first_only(view, wrong) or _lines(view, wrong)
+    mistake = _lines(view, wrong)
     if not mistake and wrong.sum() >= 16 and view.z[wrong].max() <= 0 and (view.z > 0).mean() > 0.1:
         mistake = likely("activation.negative", "Only values below zero are wrong.", "Check the activation.")
     if (
@@ -116,6 +52,44 @@ def confined(view: View) -> Pattern | None:
             None,
             False,
         )
+    return None
+
+
+def first_only(view: View) -> Pattern | None:
+    """Only what is computed first is right, so some step from it to the next is wrong."""
+    wrong, expected, segment = view.evidence.wrong, view.expected, view.evidence.segment
+    if (
+        wrong.ndim < 3
+        or wrong.shape[1] < 2
+        or wrong.mean() < 0.2
+        or rms(view.evidence.error) < 0.02 * rms(expected)
+    ):
+        return None
+    if wrong[:, 1:].any(axis=(0, *range(2, wrong.ndim))).mean() <= 0.9:
+        return None
+    nodes = segment.nodes if segment else ()
+    windows = [node for node in nodes if node.op in WINDOWED]
+    in_place = any(
+        segment.values[node.inputs[0]].shape == segment.values[node.output].shape
+        and np.shape(segment.values[node.inputs[-1]])[-1:] != (1,)
+        for node in windows
+        if segment
+    )
+    filters = any(node.op in LINEAR for node in nodes)
+    causes = {
+        "row": "memory.aliasing" if in_place or not segment else "layout.stride",
+        "channel": "weights.values" if filters else "layout.stride",
+        "position": "memory.aliasing"
+        if in_place
+        else "layout.stride"
+        if filters or not windows
+        else "window.other",
+    }
+    parts = np.s_[:, :, 0], np.s_[:, 0], np.s_[:, :, *(0,) * (wrong.ndim - 2)]
+    for (what, cause), part in zip(causes.items(), parts, strict=True):
+        if not wrong[part].any() and np.count_nonzero(expected[part]) >= 4:
+            fix = f"Check the step to the next {what}, and that the output does not overlap the input."
+            return Pattern(likely(cause, f"Only the first {what} is right.", fix), 0.1, None, False)
     return None
 
 
@@ -217,30 +191,6 @@ def _edge(shape: tuple[int, ...], axis: int, end: int, width: int) -> Array:
     return edge
 
 
-def _first_only(view: View, wrong: Array) -> Mistake | None:
-    """Only what is computed first is right."""
-    if (
-        wrong.ndim < 3
-        or wrong.shape[1] < 2
-        or wrong.mean() < 0.2
-        or not wrong[:, 1:].any(axis=(0, *range(2, wrong.ndim))).mean() > 0.9
-    ):
-        return None
-    if rms(view.evidence.error) < 0.02 * rms(view.expected):
-        return None
-    firsts = {
-        "channel": wrong[:, 0],
-        "position": wrong.reshape(*wrong.shape[:2], -1)[..., 0],
-        "row": wrong[:, :, 0],
-    }
-    lives = {"channel": view.expected[:, 0], "position": view.expected.reshape(*wrong.shape[:2], -1)[..., 0]}
-    for part in ("row", "channel", "position"):
-        if not firsts[part].any() and np.count_nonzero(lives.get(part, view.expected[:, :, 0])) >= 4:
-            fix = "Check that the output pointer advances, and that the output does not overlap the input."
-            return likely("memory.aliasing", f"Only the first {part} is right.", fix)
-    return None
-
-
 def _lines(view: View, wrong: Array) -> Mistake | None:
     """Whole channels, rows or columns."""
     for axis, name, at in _confinements(wrong):
@@ -267,26 +217,6 @@ def _confinements(wrong: Array) -> list[tuple[int, str, Array]]:
         if 0 < at.size <= 0.6 * wrong.shape[axis]:
             found.append((axis, name, at))
     return found
-
-
-def drifted(view: View) -> Pattern | None:
-    """With no model: a strided layer that starts at another pixel moves its output by a fraction of one."""
-    if view.evidence.segment or view.port.ndim != 4 or min(view.port.shape[2:]) < 4 or not view.finite:
-        return None
-    port, expected = (side - side.mean(axis=(2, 3), keepdims=True) for side in (view.port, view.expected))
-    leans = []
-    for step in ((1, 0), (0, 1)):
-        ahead, behind = (
-            (port * shifted(s, expected)).sum(axis=(0, 2, 3)) for s in (step, (-step[0], -step[1]))
-        )
-        alive = ahead != behind
-        agree = float(np.sign(ahead - behind)[alive].mean()) if alive.sum() >= 6 else 0.0
-        leans.append(round(agree) if abs(agree) > max(0.7, 2.4 / np.sqrt(max(alive.sum(), 1))) else 0)
-    if not any(leans) or abs(rms(port) / (rms(expected) or 1) - 1) > 0.3:
-        return None
-    message = f"The output is displaced by part of a position, towards {leans}, in nearly every channel."
-    fix = "Check on which side a strided layer pads: TensorFlow's SAME differs from symmetric padding."
-    return Pattern(likely("padding.side", message, fix), 0.5, None, False)
 
 
 def summary(evidence: Evidence, wrong: Array | None = None) -> str:

@@ -163,6 +163,23 @@ def curve(view: View) -> Pattern | None:
     return Pattern(mistake, 0 if complete else 0.2, None, complete)
 
 
+def by_argument(view: View) -> Pattern | None:
+    """The wrong values are exactly those whose argument lies in one range, however few they are."""
+    wrong = view.evidence.wrong
+    if not view.finite or not view.evidence.segment or not 3 <= wrong.sum() < 0.7 * wrong.size:
+        return None
+    low, high = view.z[wrong].min(), view.z[wrong].max()
+    within = np.count_nonzero((view.z >= low) & (view.z <= high))
+    if within > 1.1 * wrong.sum() or low == high or (within / wrong.size) ** (wrong.sum() - 2) > 1e-3:
+        return None
+    if np.abs(view.evidence.error[wrong]).max() < 30 * np.abs(view.evidence.error[~wrong]).max():
+        return None  # a slight gain shows first in the largest values
+    message = f"Only values from {low:.3g} to {high:.3g} before the activation are wrong, and all of those."
+    return Pattern(
+        likely("activation.curve", message, "Check the activation in that range."), 0.08, None, False
+    )
+
+
 def noise(view: View) -> Pattern | None:
     """Small, everywhere, and unrelated from one position to the next: the mark of rounding."""
     evidence = view.evidence

@@ -1,4 +1,8 @@
-"""What can go wrong with any array, whatever it holds."""
+"""What can go wrong with any array, whatever it holds.
+
+`nouns` say what each axis counts, with None to leave it alone. `sizes` are the layer's other dimensions,
+any of which a port may use in place of the right one.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +14,8 @@ import numpy as np
 from aligner.model.node import Rewrite
 from aligner.trace.tensor import Array, Shape
 
-Sort = Literal["order", "shift", "repeat", "drop", "sum", "sign", "curve", "digits"]
+Sort = Literal["order", "stride", "shift", "repeat", "drop", "sum", "sign", "curve", "digits"]
+Nouns = Sequence[str | None]
 
 
 class Slip(NamedTuple):
@@ -19,37 +24,49 @@ class Slip(NamedTuple):
     """It follows "with", as in "with its channels in reverse order"."""
     rewrite: Rewrite
     axis: int | None = None
+    rare: bool = False
 
     @property
     def rough(self) -> bool:
-        """Whether it reads beyond the array, where the port's values are unknown."""
-        return self.sort == "shift" or "stride" in self.text
+        """Whether it reaches beyond the array, where the port's values are unknown."""
+        return self.sort in ("shift", "stride")
 
 
-def of_indices(shape: Shape, nouns: Sequence[str | None], blank: float = 0) -> Iterator[Slip]:
-    """`nouns` says what each axis counts, or has None to leave it alone."""
+def of_indices(shape: Shape, nouns: Nouns, sizes: Shape = (), blank: float = 0) -> Iterator[Slip]:
     for axis, (size, noun) in enumerate(zip(shape, nouns, strict=True)):
-        if noun and size > 1:
-            for sort, text, index in _indices(size):
-                yield Slip(sort, text.format(noun), partial(_taken, axis, index, blank), axis)
+        for sort, text, index, rare in _indices(size, sizes) if noun and size > 1 else ():
+            yield Slip(sort, text.format(noun), partial(_taken, axis, index, blank), axis, rare)
 
 
-def of_strides(shape: Shape, nouns: Sequence[str | None], order: Sequence[int]) -> Iterator[Slip]:
-    """One axis steps through memory by a wrong amount. The axes lie there in this `order`."""
+def of_strides(
+    shape: Shape, nouns: Nouns, order: Sequence[int], sizes: Shape, written: bool = False
+) -> Iterator[Slip]:
+    """The array is read, or written, with wrong steps through memory. Its axes lie there in this `order`."""
+    order = [axis for axis in order if shape[axis] > 1]
     stored = tuple(shape[axis] for axis in order)
+    right = _strides(stored)
 
-    def misread(place: int, error: int, x: Array) -> Array:
-        steps = np.arange(stored[place]).reshape(-1, *(1,) * (len(stored) - place - 1))
-        index = np.arange(x.size).reshape(stored) + error * steps
-        return np.asarray(
-            x.transpose(order).reshape(-1).take(index, mode="clip").transpose(np.argsort(order))
-        )
+    def misplaced(strides: Shape, x: Array) -> Array:
+        held = x.transpose(*(axis for axis in range(x.ndim) if axis not in order), *order)
+        index = sum(grid * step for grid, step in zip(np.indices(stored, sparse=True), strides, strict=True))
+        if written:
+            flat = np.zeros(x.size + 1, x.dtype)
+            flat.put(index, held, mode="clip")
+        moved = flat[:-1] if written else held.reshape(-1).take(index, mode="clip")
+        return np.asarray(moved.reshape(stored).transpose(np.argsort(order)).reshape(x.shape))
 
-    for place, axis in enumerate(order):
-        if nouns[axis] and stored[place] > 1 and math.prod(stored[place + 1 :]) > 2:
-            for error in (1, -1):
-                text = f"a stride from {nouns[axis]} to {nouns[axis]} that is off by {error:+d}"
-                yield Slip("order", text, partial(misread, place, error), axis)
+    wrong: dict[Shape, int] = {}
+    for place, step in enumerate(right[:-1]):
+        inner = stored[place + 1 :]
+        others = [step + 1, step - 1, *(step + -step % n for n in (4, 8, 16))]
+        others += [step // size * other for size in inner for other in (1, *sizes)]
+        wrong |= {(*right[:place], other, *right[place + 1 :]): place for other in others}
+        for other in (inner[0] + 1, inner[0] - 1, inner[0] + 2, *sizes):
+            wrong.setdefault(_strides((*stored[: place + 1], other, *inner[1:])), place)
+    for strides, place in wrong.items():
+        if strides != right and (noun := nouns[order[place]]):
+            text = f"a step of {strides[place]:,} from {noun} to {noun}, not {right[place]:,}"
+            yield Slip("stride", text, partial(misplaced, strides), order[place], rare=True)
 
 
 def of_values() -> Iterator[Slip]:
@@ -57,48 +74,70 @@ def of_values() -> Iterator[Slip]:
     yield Slip("curve", "the sign dropped", np.abs)
     yield Slip("curve", "negative values set to 0", partial(np.maximum, 0))
     yield Slip("curve", "each value squared", np.square)
+    yield Slip("curve", "the root of each value", lambda x: np.sqrt(np.abs(x)))
     for low in (-1, 0):
-        yield Slip("curve", f"values clipped to {low}..1", partial(np.clip, a_min=low, a_max=1))
+        yield Slip("curve", f"values clipped to {low}..1", partial(np.clip, a_min=low, a_max=1), rare=True)
     yield Slip("digits", "values cut to whole numbers", np.trunc)
     for decimals in range(5):
-        yield Slip("digits", f"values rounded to {decimals} decimals", partial(np.round, decimals=decimals))
+        yield Slip(
+            "digits",
+            f"values rounded to {decimals} decimals",
+            partial(np.round, decimals=decimals),
+            rare=True,
+        )
 
 
-def running_sums(shape: Shape, nouns: Sequence[str | None]) -> Iterator[Slip]:
+def running(shape: Shape, nouns: Nouns) -> Iterator[Slip]:
+    """A sum or a maximum that is never reset."""
     for axis, (size, noun) in enumerate(zip(shape, nouns, strict=True)):
-        if noun and size > 1:
-            text = f"each {noun} added to the one before it"
-            yield Slip("sum", text, partial(np.cumsum, axis=axis), axis)
+        for what, function in (("sum", np.add), ("maximum", np.maximum)) if noun and size > 1 else ():
+            text = f"a {what} that runs on from {noun} to {noun}"
+            yield Slip("sum", text, partial(function.accumulate, axis=axis), axis)
+
+
+def _strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 @cache
-def _indices(size: int) -> list[tuple[Sort, str, Array]]:
-    """Where each place takes its value from; -1 for nowhere."""
+def _indices(size: int, sizes: Shape) -> list[tuple[Sort, str, Array, bool]]:
+    """Where each place takes its value from, with -1 for nowhere; and whether the slip is rare."""
     at, half = np.arange(size), size // 2
-    groups = [n for few in (2, 3, 4, 8) if size % few == 0 for n in (few, size // few)]
-    ways: list[tuple[Sort, str, Array]] = [
+    usual: list[tuple[Sort, str, Array]] = [
         ("order", "its {}s in reverse order", at[::-1]),
-        ("order", "its {}s swapped in pairs", np.minimum(at ^ 1, size - 1)),
         ("order", "the two halves of its {}s swapped", np.roll(at, half)),
-        *(("order", f"its {{}}s interleaved in {n} groups", at.reshape(n, -1).T.ravel()) for n in groups),
         ("shift", "each {} taken from the next one", np.where(at + 1 < size, at + 1, -1)),
         ("shift", "each {} taken from the one before", at - 1),
-        ("shift", "each {} taken from the next one, and the last from the first", np.roll(at, -1)),
-        ("shift", "each {} taken from the one before, and the first from the last", np.roll(at, 1)),
         ("repeat", "the first {} in place of every other", 0 * at),
         ("repeat", "the last {} in place of every other", 0 * at + size - 1),
-        ("repeat", "the first half of its {}s twice", at % half),
-        ("repeat", "each of its first {}s twice", at // 2),
-        ("repeat", "each even {} in place of the odd one after it", at & ~1),
         ("drop", "only its first {}", np.where(at == 0, at, -1)),
         ("drop", "only its last {}", np.where(at == size - 1, at, -1)),
         ("drop", "its first {} left out", np.where(at > 0, at, -1)),
         ("drop", "its last {} left out", np.where(at < size - 1, at, -1)),
-        ("drop", "only the first half of its {}s", np.where(at < half, at, -1)),
-        ("drop", "only its even {}s", np.where(at % 2 == 0, at, -1)),
     ]
-    distinct = {way[2].tobytes(): way for way in reversed(ways) if not np.array_equal(way[2], at)}
-    return list(distinct.values())[::-1]
+    rare: list[tuple[Sort, str, Array]] = [
+        ("shift", "each {} taken from the next one, and the last from the first", np.roll(at, -1)),
+        ("shift", "each {} taken from the one before, and the first from the last", np.roll(at, 1)),
+        ("repeat", "each of its first {}s twice", at // 2),
+        ("repeat", "each even {} in place of the odd one after it", at & ~1),
+    ]
+    for n in (n for few in (2, 3, 4, 8) if size % few == 0 for n in (few, size // few)):
+        rare.append(("order", f"its {{}}s interleaved in {n} groups", at.reshape(n, -1).T.ravel()))
+    for n in (2, 4, 8):
+        rare.append(
+            ("order", f"its {{}}s reversed in runs of {n}", np.where(at < size - size % n, at ^ (n - 1), at))
+        )
+        rare.append(("drop", f"the last of every {n} {{}}s left out", np.where(at % n < n - 1, at, -1)))
+    for n in filter(None, (half, size // 3, size // 4, *sizes)):
+        rare.append(("drop", f"only its first {n} {{}}s", np.where(at < n, at, -1)))
+    for n in filter(None, (half, size // 3, size // 4, 4, 8, 16, 64, 256, *sizes)):
+        rare.append(("repeat", f"its first {n} {{}}s over and over", at % n))
+    ways = [(*way, False) for way in usual] + [(*way, True) for way in rare]
+    distinct: dict[bytes, tuple[Sort, str, Array, bool]] = {}
+    for way in ways:
+        distinct.setdefault(way[2].tobytes(), way)
+    distinct.pop(at.tobytes(), None)
+    return list(distinct.values())
 
 
 def _taken(axis: int, index: Array, blank: float, x: Array) -> Array:

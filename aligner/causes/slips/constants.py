@@ -13,7 +13,7 @@ from aligner.causes.site import Site
 from aligner.causes.slips import arrays
 from aligner.model.node import LINEAR, RECURRENT, Node, always
 from aligner.model.operators import epsilon
-from aligner.trace.tensor import Array
+from aligner.trace.tensor import Array, Shape
 
 _LOADER_FIX = "Check how this layer's constants are exported, and how they are indexed."
 
@@ -25,7 +25,9 @@ def _reading(node: Node, index: int, what: str, slips: Iterable[arrays.Slip]) ->
 
 def _using(edit: Node | list[Node], what: str, one: arrays.Slip) -> Hypothesis:
     message = f"The port uses {what} with {one.text}."
-    return Hypothesis(edit, message, port=one.text, reference="as stored", rule=one.text, rough=one.rough)
+    return Hypothesis(
+        edit, message, port=one.text, reference="as stored", rule=one.text, rare=one.rare, rough=one.rough
+    )
 
 
 def _of_a_row(values: Array, noun: str) -> list[arrays.Slip]:
@@ -44,13 +46,28 @@ def weights(site: Site) -> Iterator[Hypothesis]:
     shape = layer.weights.shape
     nouns = [*("output channel", "input channel")[:: -1 if layer.out_axis else 1]]
     nouns += ["kernel row", "kernel column"][4 - len(shape) :]
-    slips = [*arrays.of_indices(shape, nouns), *arrays.of_strides(shape, nouns, range(len(shape)))]
-    for one in [*slips, *arrays.of_values()]:
+    slips = [*arrays.of_values(), *arrays.of_indices(shape, nouns), *_interleavings(shape, layer.out_axis)]
+    for written in (False, True):
+        slips += arrays.of_strides(shape, nouns, range(len(shape)), tuple({*shape} - {1}), written)
+    for one in sorted(slips, key=lambda one: one.rare):
         if one.sort == "drop" and one.axis != layer.out_axis:
             continue  # a loop that stops early is a slip of the input or the window
         yield _using(layer.with_folded(one.rewrite), "this layer's weights", one)
         if layer.norm and one.axis in (None, layer.out_axis):
             yield _using(site.node.reading(1, one.rewrite), "the weights, before it folds them,", one)
+
+
+def _interleavings(shape: Shape, out_axis: int) -> Iterator[arrays.Slip]:
+    """SIMD kernels take a few filters together, value by value."""
+
+    def mixed(count: int, packed: bool, weights: Array) -> Array:
+        whole, size = len(weights) // count * count, weights[0].size
+        blocks = weights[:whole].reshape((-1, count, size) if packed else (-1, size, count)).swapaxes(1, 2)
+        return np.concatenate([blocks.reshape(whole, *shape[1:]), weights[whole:]])
+
+    for count, packed in itertools.product((4, 8, 2), (False, True)) if not out_axis else ():
+        text = f"its filters {'interleaved' if packed else 'taken as interleaved'} {count} at a time"
+        yield arrays.Slip("order", text, partial(mixed, count, packed), rare=True)
 
 
 @slip("weights.other_layer", LINEAR, "Point each layer at its own weights.")
@@ -78,6 +95,13 @@ def bias(site: Site) -> Iterator[Hypothesis | Fitted]:
 
     for one in _of_a_row(layer.bias, "value"):
         yield _using(layer.with_folded(bias=one.rewrite), "the bias", one)
+    for where, part in (("first", slice(layer.bias.size)), ("last", slice(-layer.bias.size, None))):
+        edit = layer.with_folded(
+            bias=lambda held, part=part: layer.folded.reshape(-1)[part].reshape(held.shape)
+        )
+        yield Hypothesis(
+            edit, f"The port takes the {where} of the weights for the bias.", port=where, rare=True
+        )
     yield Fitted(times, [4.0, 0.25, float(layer.weights.shape[1 - layer.out_axis])])
 
 

@@ -25,7 +25,7 @@ def multipliers(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
         return np.asarray(np.ldexp(cut(mantissa * 2**bits), exponent - bits))
 
     count = len(quant.inputs[1].quant.scale) if quant.inputs[1] else 1
-    slips = [one for one in arrays.of_indices((count,), ["channel"]) if one.sort != "drop"]
+    slips = [one for one in arrays.of_indices((count,), ["channel"]) if one.sort != "drop" and not one.rare]
     slips += [
         arrays.Slip("digits", "each rounded to a power of two", lambda m: 2 ** np.rint(np.log2(m))),
         arrays.Slip("digits", "only the shifts", lambda m: 2.0 ** np.frexp(m)[1]),
@@ -101,6 +101,6 @@ def sums_carried_over(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
     def carried(rewrite: Rewrite, sums: Array, multiplier: Array) -> Array:
         return quant.rule.requantise(rewrite(sums), multiplier)
 
-    for one in arrays.running_sums(site.y.shape, [None, "channel", "row", "column", None][: site.y.ndim]):
+    for one in arrays.running(site.y.shape, [None, "channel", "row", "column", None][: site.y.ndim]):
         edit = requantising(site.node, partial(carried, one.rewrite), separable=False)
         yield Hypothesis(edit, f"The port takes its sums with {one.text}.", port=one.text, rule=one.text)

@@ -10,7 +10,7 @@ from aligner.causes.catalogue import Hypothesis, slip
 from aligner.causes.inputs import NORMALISED, colour_axis, statistics
 from aligner.causes.site import Site
 from aligner.causes.slips import arrays
-from aligner.causes.slips.tensors import slips_of
+from aligner.causes.slips.tensors import slips_of, strides_of
 from aligner.model.node import INPUT
 from aligner.trace.tensor import Array
 
@@ -22,7 +22,7 @@ def picture(site: Site) -> Iterator[Hypothesis]:
     if x.dtype.kind != "f":
         return
     mean, std, _ = statistics(x)
-    slips = slips_of(site, x)
+    slips = [*slips_of(site, x), *strides_of(site, x)]
     if axis is not None:
         for order in list(itertools.permutations(range(3)))[1:]:
             text = "its colours as " + "".join("RGB"[index] for index in order)
@@ -39,7 +39,9 @@ def picture(site: Site) -> Iterator[Hypothesis]:
         return np.asarray((one.rewrite(x * std + mean) - mean) / std, x.dtype)
 
     for one in slips:
-        hypothesis = partial(Hypothesis, port=one.text, reference="as recorded", rough=one.rough)
+        hypothesis = partial(
+            Hypothesis, port=one.text, reference="as recorded", rare=one.rare, rough=one.rough
+        )
         yield hypothesis(site.node.writing(one.rewrite), f"The port reads its input with {one.text}.")
         if one.axis in (None, axis) or one.sort == "drop":
             edit = site.node.writing(partial(as_pixels, one))

@@ -1,5 +1,6 @@
 """Slips in the tensors that layers hand on, and in how they are combined."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -8,7 +9,7 @@ import numpy as np
 from aligner.causes.catalogue import Hypothesis, slip
 from aligner.causes.site import Site
 from aligner.causes.slips import arrays
-from aligner.model.node import INPUT, LINEAR, Node
+from aligner.model.node import COPIES, INPUT, LINEAR, Node
 from aligner.model.operators import standard
 from aligner.model.window import POOLS
 from aligner.trace.tensor import Array
@@ -18,6 +19,7 @@ _LAYERS = (*LINEAR, *_POOLS, "Resize")
 _LOOP_FIX = "Check the bounds of the loops, and that each pointer advances."
 _CAUSES = {
     "order": ("layout.permuted", "Use one order where the buffer is written and where it is read."),
+    "stride": ("layout.stride", "Step through the buffer by its own dimensions."),
     "displacement": ("padding.shift", "Check the leading padding, and where the first window starts."),
     "shift": ("memory.offset", "Check where the pointer starts."),
     "repeat": ("memory.repeated", _LOOP_FIX),
@@ -39,35 +41,54 @@ def slips_of(site: Site, x: Array, blank: float = 0) -> list[arrays.Slip]:
     if not 2 <= x.ndim <= 5 or x.dtype.kind != "f":
         return []
     nouns = _nouns(site, x)
+    return [
+        *arrays.of_indices(x.shape, nouns, site.sizes, blank),
+        *arrays.running(x.shape, nouns),
+        *arrays.of_values(),
+    ]
+
+
+def strides_of(site: Site, x: Array, written: bool = False) -> Iterator[arrays.Slip]:
     order = (0, *range(2, x.ndim), 1) if site.evidence.channel_last else range(x.ndim)
-    slips = [*arrays.of_indices(x.shape, nouns, blank), *arrays.of_strides(x.shape, nouns, order)]
-    return [*slips, *arrays.running_sums(x.shape, nouns), *arrays.of_values()]
+    if 3 <= x.ndim <= 5:
+        yield from arrays.of_strides(x.shape, _nouns(site, x), order, site.sizes, written)
 
 
-def _in_and_out(wanted: str, site: Site) -> Iterator[Hypothesis]:
-    """A tensor inside the segment gets each slip once, as the output of the layer that makes it."""
-    node, graph = site.node, site.graph
+def _placed(site: Site) -> dict[str, list[tuple[Node | None, arrays.Slip]]]:
+    """By sort: each slip with the node that writes it, or with None where the layer reads it.
 
-    def sort(one: arrays.Slip, read: bool) -> str:
-        spatial = (one.axis or 0) > 1 and not graph.reads_sequences
-        if spatial and read and node.op in _POOLS and one.sort in ("repeat", "drop"):
-            return "window"
-        return "displacement" if spatial and one.sort == "shift" else one.sort
-
-    def hypothesis(edit: Node, whose: str, one: arrays.Slip) -> Hypothesis:
-        message = f"The port {whose} with {one.text}."
-        return Hypothesis(edit, message, port=one.text, reference="as computed", rough=one.rough)
-
+    A tensor inside the segment gets most slips once, as the output of the layer that makes it.
+    """
+    node, placed = site.node, defaultdict(list)
     fed = node.inputs[0] not in site.segment.producer or len(site.segment.readers(node.inputs[0])) > 1
-    for one in slips_of(site, site.x) if node.op in _LAYERS and (fed or wanted == "window") else ():
-        if sort(one, read=True) == wanted:
-            yield hypothesis(node.reading(0, one.rewrite), "reads this layer's input", one)
+    fed = fed or site.segment.producer[node.inputs[0]].op in (*COPIES, "Mul")
+    for one in (*slips_of(site, site.x), *strides_of(site, site.x)) if node.op in _LAYERS else ():
+        sort = _sort_of(site, one, read=True)
+        if fed or sort in ("window", "stride"):
+            placed[sort].append((None, one))
     alone = node.output == site.segment.target and not any(n.op in _LAYERS for n in site.segment.nodes)
     if node.op != INPUT and (node.op in (*_LAYERS, "Concat") or alone or site.residual):
-        for one in slips_of(site, site.y, site.blank):
+        for one in (*slips_of(site, site.y, site.blank), *strides_of(site, site.y, written=True)):
             ends = (site.biased, site.end) if one.sort in ("sum", "curve", "digits") else (site.end,)
-            for end in dict.fromkeys(ends) if sort(one, read=False) == wanted else ():
-                yield hypothesis(end.writing(one.rewrite), "writes this layer's output", one)
+            placed[_sort_of(site, one, read=False)] += [(end, one) for end in dict.fromkeys(ends)]
+    return placed
+
+
+def _sort_of(site: Site, one: arrays.Slip, read: bool) -> str:
+    spatial = (one.axis or 0) > 1 and not site.graph.reads_sequences
+    if spatial and read and site.node.op in _POOLS and one.sort in ("repeat", "drop"):
+        return "window"
+    return "displacement" if spatial and one.sort == "shift" else one.sort
+
+
+def _in_and_out(sort: str, site: Site) -> Iterator[Hypothesis]:
+    for end, one in site.remembered(_placed).get(sort, ()):
+        edit = end.writing(one.rewrite) if end else site.node.reading(0, one.rewrite)
+        whose = "writes this layer's output" if end else "reads this layer's input"
+        message = f"The port {whose} with {one.text}."
+        yield Hypothesis(
+            edit, message, port=one.text, reference="as computed", rare=one.rare, rough=one.rough
+        )
 
 
 for _sort, (_name, _fix) in _CAUSES.items():
@@ -119,6 +140,7 @@ _COMBINATIONS: dict[str, Callable[[Array, Array], Array]] = {
     "b - a": lambda a, b: b - a,
     "a * b": np.multiply,
     "(a + b) / 2": lambda a, b: (a + b) / 2,
+    "a * b * b": lambda a, b: a * b * b,
     "a * b + a": lambda a, b: a * b + a,
     "a * b + b": lambda a, b: a * b + b,
     "max(a, b)": np.maximum,
@@ -129,7 +151,7 @@ def _combinations(site: Site, right: str) -> Iterator[Hypothesis]:
     def kernel(formula: str, _: Node, a: Array, b: Array) -> Array:
         return _COMBINATIONS[formula](a, b)
 
-    for formula in _COMBINATIONS.keys() - {right}:
+    for formula in (formula for formula in _COMBINATIONS if formula != right):
         message = f"Where two paths meet, the port computes {formula} for {right}."
         edit = site.node.computing(partial(kernel, formula))
         yield Hypothesis(edit, message, port=formula, reference=right, rule=formula)
@@ -138,7 +160,11 @@ def _combinations(site: Site, right: str) -> Iterator[Hypothesis]:
             if one.axis is not None:
                 message = f"Where two paths meet, the port reads {site.node.inputs[index]} with {one.text}."
                 yield Hypothesis(
-                    site.node.reading(index, one.rewrite), message, port=one.text, rough=one.rough
+                    site.node.reading(index, one.rewrite),
+                    message,
+                    port=one.text,
+                    rare=one.rare,
+                    rough=one.rough,
                 )
 
 
@@ -150,6 +176,24 @@ def another_sum(site: Site) -> Iterator[Hypothesis]:
 @slip("scale.gate", ("Mul",), "Multiply each channel by its own gate.")
 def another_gating(site: Site) -> Iterator[Hypothesis]:
     return iter(()) if site.is_affine(site.node) else _combinations(site, "a * b")
+
+
+@slip("layout.permuted", ("Mul", "Add", "PRelu"), _CAUSES["order"][1])
+def broadcast_in_the_other_order(site: Site) -> Iterator[Hypothesis]:
+    def spread(values: Array) -> Array:
+        """By `i % channels` over planes, or by `i / plane` over pixels."""
+        count = site.y[0, 0].size
+        flat = (
+            values.reshape(-1).repeat(count)
+            if site.evidence.channel_last
+            else np.tile(values.reshape(-1), count)
+        )
+        return site.evidence.from_memory(flat, site.y.shape)
+
+    for index, values in enumerate(site.inputs):
+        if site.y.ndim > 2 and 1 < np.size(values) == site.y.shape[1] < site.y.size:
+            message = "The port spreads one value for each channel as if the buffer lay in the other order."
+            yield Hypothesis(site.node.reading(index, spread), message, port="the other order")
 
 
 @slip("layout.permuted", ("Transpose", "MergeHeads"), _CAUSES["order"][1])
