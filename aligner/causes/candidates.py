@@ -132,7 +132,7 @@ def by_turns(waiting: Iterable[Candidate], graph: Graph) -> list[Candidate]:
         rewritten = node.op in LINEAR and any(index == 1 for index, _ in node.reads)
         work = 1 + np.size(graph.constants.get(node.inputs[1], ())) / 1e5 if rewritten else 1
         turn = candidate.cause, candidate.places
-        spent[turn] += work * (1 if candidate.cause.listed else 5 if candidate.example.rare else 1.5)
+        spent[turn] += work * (1 if candidate.cause.listed else 12 if candidate.example.rare else 3)
         return spent[turn]
 
     return sorted(waiting, key=due)

@@ -107,6 +107,9 @@ def cast_to_signed(site: Site) -> Iterator[Hypothesis]:
     """Pixels from 128 up wrap round to negative values."""
     mean, std, _ = statistics(site.x)
     message = "The port casts unsigned pixels to int8, so those from 128 up wrap round."
+    if (grid := site.graph.grids.get(site.node.output)) and grid.dtype == "int8":
+        edit = site.node.writing(always(grid.real(grid.integers(site.x) ^ np.int8(-128))))
+        yield Hypothesis(edit, message, port="(int8) pixel", reference="pixel - 128")
     pixels = (site.x * std + mean) * 255
     wrapped = pixels - 256 * (pixels > 127.5)
     for moved in (wrapped, wrapped + 128):

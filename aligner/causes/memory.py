@@ -93,7 +93,9 @@ def _unwritten(site: Site, cut: Rewrite) -> Iterator[Node]:
 def _remainders(size: int) -> dict[int, int]:
     """Where a loop over `size` stops, for the fewest lanes that stop there."""
     return {
-        size - size % lanes: lanes for lanes in _LANES[::-1] if size % lanes and (size > lanes or lanes == 4)
+        size - size % lanes: lanes
+        for lanes in _LANES[::-1]
+        if size % lanes and (size > lanes or (lanes == 4 and size > 1))
     }
 
 

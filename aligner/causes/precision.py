@@ -8,19 +8,18 @@ import numpy as np
 from aligner.causes.catalogue import Hypothesis, cause
 from aligner.causes.norm import SELF_NORMS, normalise
 from aligner.causes.site import Site
-from aligner.judge.metrics import rms
 from aligner.judge.precision import BFLOAT16, FLOAT16, Precision, keep_bits
 from aligner.model.node import LINEAR, Node, Rewrite
 from aligner.model.operators import per_channel
 from aligner.model.window import Window
 from aligner.trace.tensor import Array
 
-_MOST_TERMS = 3e7
+_MOST_TERMS = 4e6  # products that are summed one by one; a last layer is first tried on a few channels
 
 
 @cause("precision.weights", LINEAR, "Keep this layer's weights in float32, or accept the cause.")
 def sixteen_bit_weights(site: Site) -> Iterator[Hypothesis]:
-    for precision in (FLOAT16, BFLOAT16) if site.evidence.exact else ():
+    for precision in (FLOAT16, BFLOAT16) if site.evidence.exact and site.evidence.slight else ():
         for way, edit in site.linear.rounded(precision.round).items() if site.linear else ():
             message = f"This layer's weights are rounded to {precision.name}, in a float32 port."
             rule = f"{precision.name}, {way}"
@@ -35,7 +34,7 @@ def narrow_products(site: Site) -> Iterator[Hypothesis]:
         "TF32, truncated": partial(keep_bits, bits=10, truncate=True),
         "bfloat16": BFLOAT16.round,
     }
-    for name, rounding in roundings.items() if site.evidence.exact else ():
+    for name, rounding in roundings.items() if site.evidence.exact and site.evidence.slight else ():
         ways = site.linear.rounded(rounding) if site.linear else {"": [site.node.reading(1, rounding)]}
         for way, (node, *rest) in ways.items():
             if way in ("", "folded", "unfolded"):
@@ -49,7 +48,9 @@ def narrow_products(site: Site) -> Iterator[Hypothesis]:
 @cause("precision.stray", LINEAR, "Keep this layer in float32, or accept the cause.")
 def sixteen_bit_layer(site: Site) -> Iterator[Hypothesis]:
     """Inside a segment. A value on a rounding boundary may go either way, so the match is rough."""
-    for precision in (FLOAT16, BFLOAT16) if site.evidence.exact and site.linear else ():
+    for precision in (
+        (FLOAT16, BFLOAT16) if site.evidence.exact and site.evidence.slight and site.linear else ()
+    ):
         assert site.linear
         narrow = {node.output: node for node in site.linear.rounded(precision.round)["folded"]}
         narrow[site.node.output] = narrow[site.node.output].reading(0, precision.round)
@@ -84,10 +85,8 @@ def sixteen_bit_sums(site: Site) -> Iterator[Hypothesis]:
         or not evidence.exact
     ):
         return
-    if (
-        site.resized
-        or rms(evidence.error) > 0.2 * rms(evidence.port)
-        or site.y.size * layer.weights.size > _MOST_TERMS * layer.gain.size
+    if not evidence.slight or site.y.size * layer.weights.size > _MOST_TERMS * layer.gain.size * (
+        8 if site.end.output == site.segment.target else 1
     ):
         return
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from aligner.judge.evidence import Evidence
 from aligner.model.node import Node
 from aligner.result import Mistake
 from aligner.trace.tensor import Array
+
+_SLIGHT = ("norm", "bias", "activation", "padding", "precision", "quant")  # can hide under a floor
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class Explanation:
 
 
 def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
+    seen = {name for name, _ in known}
+    if "norm.eps" in seen and (again := _folded_epsilon(evidence, budget, exactly=True)):
+        return again
     outcome = (
         search(evidence, budget, 0.85, known, slips=SLIPS) if evidence.segment else Outcome([], [], True)
     )
@@ -40,7 +45,8 @@ def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
         return _of([outcome], outcome.proved)
     steps = sorted((trial for trial in outcome.trials if trial.candidate.cause.listed), key=_promise)
     likeliest = [*steps[:1], *sorted(steps, key=lambda trial: -trial.mended)[:1]]
-    nearest = next(filter(_nearly, likeliest), None)
+    repeated = (step for step in steps if step.candidate.cause.name in seen and step.left < 0.6)
+    nearest = next(filter(_nearly, likeliest), None) or next((t for t in repeated if not t.params), None)
     if nearest and (pair := _two_mistakes([nearest], budget, {}, blind=False)):
         return pair
     pattern = best_pattern(evidence, budget) if evidence.port.shape == evidence.expected.shape else None
@@ -82,18 +88,43 @@ def under_the_floor(
 ) -> Explanation | None:
     """Only an error that all but vanishes counts here, and it must stand against the whole catalogue."""
     seen = {name for name, _ in known}
+    seen = {name for name in seen if name.partition(".")[0] in _SLIGHT}
     causes = [c for c in CAUSES if only is None or c.name in only or c.family in only or c.name in seen]
+    if not causes and not seen:
+        return None
     slips = [slip for slip in SLIPS if (slip.family == "quant" and only is None) or slip.name in seen]
     first = search(evidence, budget, 1.0, known, causes, slips)
     if not first.convincing:
-        pattern = folded_epsilon(evidence, budget)
-        return Explanation([pattern.mistake], pattern.error_after, complete=True) if pattern else None
+        return _folded_epsilon(evidence, budget) if only != () or "norm.eps" in seen else None
     outcome = (
         first
         if (only is None and first.thorough) or not known.keys().isdisjoint(first.ties[0].candidate.keys)
         else search(evidence, budget, 3.0, known)
     )
     return _of([outcome], outcome.proved) if outcome.best else _of([first], proved=False)
+
+
+def made_elsewhere(evidence: Evidence, budget: Budget, known: Known) -> Explanation | None:
+    """Only what the port has been shown to do is tried."""
+    shown = {name for name, rule in known if rule}
+    causes = [cause for cause in (*CAUSES, *SLIPS) if cause.name in shown and cause.fallback != cause.listed]
+    outcome = search(evidence, budget, 1.0, known, causes)
+    if not outcome.best or not outcome.best.healthy or known.keys().isdisjoint(outcome.best.candidate.keys):
+        return None
+    return _of([replace(outcome, thorough=True)], outcome.convincing and outcome.best.candidate.cause.listed)
+
+
+def _folded_epsilon(evidence: Evidence, budget: Budget, exactly: bool = False) -> Explanation | None:
+    """`exactly` is for a layer that fails: nothing may be left, and no norm be there for a proof."""
+    nodes = evidence.segment.nodes if evidence.segment else ()
+    if exactly and (
+        any("Norm" in node.op for node in nodes) or evidence.port.shape != evidence.expected.shape
+    ):
+        return None
+    pattern = folded_epsilon(evidence, budget)
+    if not pattern or (exactly and not pattern.complete):
+        return None
+    return Explanation([pattern.mistake], pattern.error_after, complete=True)
 
 
 def _of(outcomes: Sequence[Outcome], proved: bool) -> Explanation:

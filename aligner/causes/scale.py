@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from aligner.causes.catalogue import Fitted, Hypothesis, cause
+from aligner.causes.integers import requantising
 from aligner.causes.site import Site
 from aligner.model.node import INPUT, LINEAR
 
@@ -13,6 +14,8 @@ def constant_gain(site: Site) -> Iterator[Fitted]:
 
     def on_output(gain: float) -> Hypothesis:
         edit = node.writing(lambda y: y * gain, separable=True)
+        if quant := node.quant if node.op in LINEAR and gain > 0 else None:
+            edit = requantising(node, lambda sums, multiplier: quant.rule.requantise(sums, gain * multiplier))
         return Hypothesis(edit, f"out = {gain:g} x expected.", port=gain, reference=1.0, rare=True)
 
     def on_sums(gain: float) -> Hypothesis:

@@ -108,7 +108,7 @@ def search(
     contest = _Contest(bench, budget, share, deque(candidate for candidate in listed if not candidate.rare))
     rare = [candidate for candidate in listed if candidate.rare]
     contest.run()
-    if not contest.decided and budget.within(share):
+    if not contest.decided and budget.within(share / 3):  # else their turn would never come
         rare += candidates(evidence, slips)
     contest.queue += by_turns(rare, evidence.graph)
     contest.run()
@@ -214,7 +214,9 @@ def _convincing(trial: Trial) -> bool:
         return False  # too many mistakes make a term vanish
     if not trial.candidate.cause.listed and not np.isfinite(evidence.port).all():
         return False  # and too many make a NaN
-    if not trial.healthy or trial.drop < _CLEAR_DROP:
+    if trial.candidate.cause.name == "scale.constant" and abs(trial.params[0] - 1) < 1e-3:
+        return False  # a wrong eps, folded, is nearly that too
+    if not trial.healthy or trial.drop < _CLEAR_DROP or not trial.pinned:
         return False
     telling = evidence.port.size
     if not trial.bench.resized:

@@ -76,6 +76,16 @@ class Trial:
         return max(before.rms / (after.rms or 1e-300), before.max_abs / (after.max_abs or 1e-300) / 2)
 
     @cached_property
+    def pinned(self) -> bool:
+        """Whether a fitted value stands out from its neighbours. Rounding noise can drown the difference."""
+        right = self.hypotheses[0].reference
+        if self.bench.evidence.exact or len(self.params) != 1 or not isinstance(right, int | float):
+            return True
+        others = (self.params[0] + share * (self.params[0] - right) for share in (-0.25, 0.25))
+        here, *beside = (self.bench.left_by(self.candidate, (value,)) for value in (self.params[0], *others))
+        return min(beside) > 1.15 * here
+
+    @cached_property
     def healthy(self) -> bool:
         """Whether no more error is left than a correct layer of this port has."""
         evidence, error = self.bench.evidence, self.judgement.error
@@ -117,7 +127,11 @@ class Bench:
         )
         self._wrong = np.abs(self._error) > self._small
         # Below this a fit has nothing more to gain.
-        self._quiet = 0.0 if evidence.grid else 2 * evidence.floor.noise * math.sqrt(self._error.size)
+        self._quiet = (
+            0.0
+            if evidence.grid
+            else (2 if evidence.exact else 0.1) * evidence.floor.noise * math.sqrt(self._error.size)
+        )
 
     def port_for(self, output: Array) -> Array | None:
         port = self.evidence.port
@@ -135,6 +149,10 @@ class Bench:
             change = np.count_nonzero(self._wrong) - np.count_nonzero(np.abs(residual) > self._small)
             mended = int(change) / max(int(np.count_nonzero(self._wrong)), 1)
         return Trial(self, candidate, params, left, mended)
+
+    def left_by(self, candidate: Candidate, params: Params) -> float:
+        residual = self._residual(candidate, params)
+        return math.inf if residual is None else _norm(residual)
 
     def could_pass(self, trial: Trial) -> bool:
         """Whether the whole output is worth computing. The edited segment may have a far higher floor."""

@@ -65,7 +65,10 @@ def other_dilation(site: Site) -> Iterator[Hypothesis]:
         other = replace(window, dilations=dilations)
         if other.reach != window.reach and (site.node.op == "Conv" or max(window.dilations) > 1):
             half = tuple(k // 2 for k in other.reach)
-            for padded in dict.fromkeys((other, replace(other, before=half, after=half))):
+            wider = tuple(pad * d for pad, d in zip(window.before, dilations, strict=True))
+            for padded in dict.fromkeys(
+                replace(other, before=p, after=p) if p else other for p in ((), half, wider)
+            ):
                 yield from _changed(site, padded, "dilation", dilations, window.dilations)
 
 
@@ -202,10 +205,16 @@ def other_divisor(site: Site) -> Iterator[Fitted]:
     count = _count(site)
     node = site.node.with_attrs(count_include_pad=1) if site.node.op == "AveragePool" else site.node
 
+    inner = site.end.output not in site.graph.originals(
+        site.segment.target
+    )  # the next layer may have the gain
+    usual = {count - 1, *site.x.shape[2:], *site.node.attrs.get("kernel_shape", ())}
+    usual |= {n**2 for n in range(1, 33)} | {2**n for n in range(12)}
+
     def dividing(divisor: float) -> Hypothesis:
         edit = node.writing(lambda y: y * (count / divisor), separable=True)
         message = f"The port divides the sum by {divisor:g}; the window holds {count} values."
-        return Hypothesis(edit, message, port=divisor, reference=count, odd=divisor != round(divisor))
+        return Hypothesis(edit, message, port=divisor, reference=count, odd=inner and divisor not in usual)
 
     yield Fitted(dividing, [count + 1.0, 1.0, count**0.5, 2.0 * count], lowest=1e-6)
 

@@ -33,6 +33,21 @@ class Diagnosis:
         self.guesses = Guesses(options.budget, progress)
         self._asked: Counter[str] = Counter()
 
+    @property
+    def shown(self) -> int:
+        """How many mistakes are known so far."""
+        return len(self._known)
+
+    def recall(self, check: Check, evidence: Evidence) -> Explanation | None:
+        """For a layer without a proof: one of the mistakes that the port has since been shown to make."""
+        from aligner.causes.budget import Budget
+        from aligner.causes.prover import made_elsewhere
+
+        budget = Budget(
+            _LEAST_SHARE * self.options.budget, f"Looking again at {check.names[0]}", self.progress
+        )
+        return made_elsewhere(evidence, budget, self._known)
+
     def suspect(self, check: Check, evidence: Evidence, only: Container[str] | None) -> Explanation | None:
         """For a layer that passes: a mistake that is proved although its error lies under the floor."""
         from aligner.causes.budget import Budget
@@ -61,7 +76,7 @@ class Diagnosis:
         budget = Budget(self._seconds, f"Finding the cause in {layer}", self.progress)
         explanation = explain(evidence, budget, self._known)
         self._known |= explanation.shown | {
-            (m.cause, ""): () for m in explanation.mistakes if explanation.edits
+            (m.cause, ""): () for m in explanation.mistakes if explanation.complete
         }
         if not all(self.options.accepts(mistake.cause, check.names) for mistake in explanation.mistakes):
             self._asked[layer] += 1

@@ -12,7 +12,7 @@ from aligner.judge.metrics import measure, rms
 from aligner.judge.precision import precision_of
 from aligner.model.node import ACTIVATIONS, COPIES, INPUT, POINTWISE
 from aligner.model.operators import ReplayError
-from aligner.pairing.pair import Axes, Pair
+from aligner.pairing.pair import BY_TOKEN, Axes, Pair
 from aligner.result import Mistake, Note
 from aligner.trace.tensor import Tensor, itemsize
 
@@ -31,7 +31,11 @@ def reread(replay: Replay, pair: Pair, consumer_fails: bool, habits: Container[A
         later = replay.graph.position[other.name] > replay.graph.position[pair.name]
         # A dump may be faulty too, and is then little or no closer when it is read rightly.
         closer = errors[other] < (0.999 if later else 0.5) * as_it_lies
-        if closer or (consumer_fails and other.axes != pair.axes and errors[other] < min(3, 30 * as_it_lies)):
+        if closer or (
+            consumer_fails
+            and other.axes != pair.axes
+            and errors[other] < min(max(3, 1.5 * as_it_lies), 30 * as_it_lies)
+        ):
             exact = _small(other, errors[other])
             retyped = (other.dtype, other.swapped) != (pair.dtype, pair.swapped)
             taken = other.name != pair.name and other.name in replay.placed
@@ -42,7 +46,9 @@ def reread(replay: Replay, pair: Pair, consumer_fails: bool, habits: Container[A
             if exact and pair.slot.unflattened and not other.axes and not retyped and other.name == pair.name:
                 return other  # a port may put its map into the model's order as it flattens it
             agrees = _consumer_agrees(replay, replay.moved(pair, other), pair.name, leaning=closer)
-            usual = other.axes != pair.axes and other.axes in habits
+            usual = other.axes != pair.axes and (
+                other.axes in habits or (replay.graph.attends and other.axes == BY_TOKEN)
+            )
             if agrees or (
                 agrees is None
                 and exact

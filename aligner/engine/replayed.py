@@ -11,7 +11,9 @@ from aligner.engine import fixed_point, misfits, rounding, sizes, under_floor
 from aligner.engine.accumulated import accumulated
 from aligner.engine.check import Check
 from aligner.engine.drift import Drift
-from aligner.engine.practice import Practice, stray, without_subnormal_weights
+from aligner.engine.hindsight import look_back
+from aligner.engine.narrow_weights import without_subnormal_weights
+from aligner.engine.practice import Practice, stray
 from aligner.engine.reference_check import reference_mistake
 from aligner.engine.scales import GUESSED
 from aligner.engine.scaling import with_scales
@@ -49,9 +51,12 @@ class Replayed(Scene):
         self.practice = self.diagnosis.practice
         healthy = sorted(check.error for check in checks if check.passed and check.weighted) or [0.0]
         self.usual, self.healthy = (healthy[int(share * (len(healthy) - 1))] for share in (0.5, 0.9))
-        for check in checks:
-            if self.options.selects(check.names):
-                self._settle(check)
+        selected, ignorant = [check for check in checks if self.options.selects(check.names)], 0
+        for index, check in enumerate(selected):
+            shown = self.diagnosis.shown
+            self._settle(check)
+            ignorant = index if self.diagnosis.shown > shown else ignorant
+        look_back(self, selected[:ignorant])
         return checks
 
     def _surveyed(self, pairs: Sequence[Pair]) -> list[Check]:
@@ -105,9 +110,12 @@ class Replayed(Scene):
         if self._beyond_judging(check, segment):
             check.conclude("inherited")
         elif mistake := reference_mistake(self.replay, check):
-            if self.replay.reference.trusted:
+            if not self.replay.reference.trusted:
+                check.blame([mistake], self.options, complete=True)
+            elif known := self.diagnosis.suspect(check, self.evidence(check, segment), None):
+                self.blame(check, segment, known)
+            else:
                 raise ReplayError("a replay does not reproduce the reference")
-            check.blame([mistake], self.options, complete=True)
         else:
             self._explain(check, segment)
 

@@ -13,7 +13,7 @@ from aligner.engine.check import Check
 from aligner.engine.diagnosis import Diagnosis
 from aligner.engine.practice import Practice
 from aligner.engine.replay import Replay
-from aligner.engine.scales import GUESSED
+from aligner.engine.scales import FITTED, GUESSED
 from aligner.engine.tokens import first_wrong_position
 from aligner.judge.evidence import Evidence
 from aligner.judge.levelling import levelling, seen_through
@@ -106,9 +106,9 @@ class Scene:
         self, check: Check, segment: Segment, explanation: Explanation | None, doubtful: bool = False
     ) -> None:
         """A `doubtful` layer may only inherit its error, so nothing but a clear mistake counts there."""
-        check.explanation = explanation
         if explanation is None:
             return
+        check.explanation = explanation
         if self.shares(check, self.suspect) and not explanation.shown:
             check.conclude("inherited")
             return
@@ -122,7 +122,8 @@ class Scene:
         if doubtful and ((guessed and gains) or saturates or not (explanation.shown or again)):
             check.conclude("inherited")
             return
-        if guessed:  # a wrong guess at a scale would prove a gain
+        if any(other.pair.matched.endswith((GUESSED, FITTED)) for other in (check, *self.feeds(check))):
+            # A gain here cannot be told from another scale in the layer before.
             mistakes = [structs.replace(m, confidence="likely") if m in gains else m for m in mistakes]
         check.blame(mistakes, self.options, explanation.complete, explanation.error_after)
         if check.finding and check.pair.fits and (length := self._sequence_length()):

@@ -60,7 +60,8 @@ def _mostly_positions(tensors: Sequence[Tensor], slots: Sequence[Slot], length: 
     def counts(tensor: Tensor) -> set[float]:
         return {tensor.nbytes / width for width in ([itemsize(tensor.dtype)] if tensor.dtype else (4, 2))}
 
-    return sum(bool(counts(t) & parts) - bool(counts(t) & wholes) for t in tensors) > len(tensors) / 2
+    telling = [counts(tensor) for tensor in tensors if tensor.nbytes > 8]  # a token's id says nothing
+    return sum(bool(sizes & parts) - bool(sizes & wholes) for sizes in telling) > len(telling) / 2
 
 
 def _in_a_row(parts: Sequence[Tensor]) -> Tensor:

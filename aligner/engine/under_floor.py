@@ -18,32 +18,40 @@ _SUBTLE_IN_FLOAT32 = ("norm.eps", "norm.unbiased")
 _SUBTLE = ("norm", "activation", "bias", "padding.value")  # what can hide under a 16-bit floor
 
 
-def look(scene: Scene, check: Check) -> None:
-    """A layer can pass, and still be off by more than the others. A mistake that explains it counts."""
+def look(scene: Scene, check: Check, afresh: bool = True) -> None:
+    """A layer can pass, and still be off by more than the others. A mistake that explains it counts.
+
+    Unless `afresh`, only the mistakes that the port makes elsewhere are tried.
+    """
     assert check.judgement
     error, floor = check.judgement.error, check.judgement.floor
     if not error.max_abs or not floor.noise:
         return
     if check.pair.slot.grid or scene.replay.graph.grids:
-        _in_steps(scene, check)
-    elif check.pair.fixed_point:
+        _in_steps(scene, check, afresh)
+    elif check.pair.fixed_point and afresh:
         _in_fixed_point(scene, check)
     elif not check.blur and not check.given_floor(scene.options):
-        unit = check.precision.unit
-        if check.precision is FLOAT32 and check.error > 100 * unit and (short := _short_float(scene, check)):
-            check.blame([short], scene.options, complete=True)
-            return
-        spike = check.precision is not FLOAT32 and error.max_abs > 16 * unit * (
-            abs(error.worst_expected) + error.expected_rms
-        )
-        usual = max(scene.usual, unit * (4 if check.precision is FLOAT32 else 0.3))
-        if spike or (
-            check.error > (5 if check.precision is FLOAT32 else 3) * usual
-            and (check.weighted or "Norm" in check.op)
-        ):
-            segment = scene.replay.segment(check.pair.name)
-            only = None if spike else _SUBTLE_IN_FLOAT32 if check.precision is FLOAT32 else _SUBTLE
-            scene.blame(check, segment, scene.diagnosis.suspect(check, scene.evidence(check, segment), only))
+        _in_floats(scene, check, afresh)
+
+
+def _in_floats(scene: Scene, check: Check, afresh: bool) -> None:
+    assert check.judgement
+    error, unit, single = check.judgement.error, check.precision.unit, check.precision is FLOAT32
+    if single and check.error > 100 * unit and (short := _short_float(scene, check)):
+        check.blame([short], scene.options, complete=True)
+        return
+    spike = not single and error.max_abs > 16 * unit * (abs(error.worst_expected) + error.expected_rms)
+    least = unit * (20 if single else 0.9)
+    has_constants = check.weighted or "Norm" in check.op
+    if afresh and (spike or (has_constants and check.error > max((5 if single else 3) * scene.usual, least))):
+        only = None if spike else _SUBTLE_IN_FLOAT32 if single else _SUBTLE
+    elif has_constants and check.error > least and scene.diagnosis.shown:
+        only = ()
+    else:
+        return
+    segment = scene.replay.segment(check.pair.name)
+    scene.blame(check, segment, scene.diagnosis.suspect(check, scene.evidence(check, segment), only))
 
 
 def _short_float(scene: Scene, check: Check) -> Mistake | None:
@@ -54,7 +62,7 @@ def _short_float(scene: Scene, check: Check) -> Mistake | None:
     return short_mantissa(port, check.error, check.precision) if np.count_nonzero(port) >= 64 else None
 
 
-def _in_steps(scene: Scene, check: Check) -> None:
+def _in_steps(scene: Scene, check: Check, afresh: bool) -> None:
     assert check.judgement
     segment = scene.replay.segment(check.pair.name)
     grid = grid_of(segment)
@@ -63,7 +71,7 @@ def _in_steps(scene: Scene, check: Check) -> None:
     if rule := exact_rule(scene.replay.read(check.pair), segment, grid):
         check.rule = rule.name
     elif not any(node.op in integer.TABLES for node in segment.nodes) or len(roundings(segment)) > 1:
-        only = None if scene.has_rules(segment) else ("quant.truncation",)
+        only = () if not afresh else None if scene.has_rules(segment) else ("quant.truncation",)
         scene.blame(check, segment, scene.diagnosis.suspect(check, scene.evidence(check, segment), only))
 
 

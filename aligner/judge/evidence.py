@@ -10,7 +10,7 @@ import numpy as np
 
 from aligner.judge.blur import Blur
 from aligner.judge.floor import Floor
-from aligner.judge.metrics import difference
+from aligner.judge.metrics import difference, rms
 from aligner.judge.precision import FLOAT32, Precision
 from aligner.judge.steps import grid_of
 from aligner.model.graph import Graph
@@ -71,6 +71,11 @@ class Evidence:
     def exact(self) -> bool:
         """Whether the port has all of float32's digits."""
         return self.precision is FLOAT32 and not self.blur and not self.grid
+
+    @cached_property
+    def slight(self) -> bool:
+        """Whether the error is small enough to be a matter of digits."""
+        return self.port.shape == self.expected.shape and rms(self.error) <= 0.3 * rms(self.expected)
 
     def on(self, segment: Segment, floor: Floor) -> Evidence:
         """The evidence that is left once the model makes one of the port's mistakes."""

@@ -21,7 +21,8 @@ def levelling(graph: Graph, name: str, expected: Array) -> Rewrite | None:
     if graph.softmax_after(name) and expected.ndim > 2:
         seen = np.abs(expected[expected > MASKED])
         return partial(_masked_to, np.float32(-2 * seen.max(initial=0.5)))
-    sizes = np.linalg.norm(expected, axis=-1, keepdims=True)
+    with np.errstate(over="ignore"):
+        sizes = np.linalg.norm(expected, axis=-1, keepdims=True)
     usual = np.median(sizes)
     if expected.shape[-1] < 16 or not 0 < _UNEVEN * usual < sizes.max() < np.inf:
         return None

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 from aligner.pairing.dump import Dump
 from aligner.pairing.expected import Expectations, Placement, merit
 from aligner.pairing.hypothesis import Doubts
-from aligner.pairing.outcome import BY_LIKENESS, BY_ORDER, BY_SIZE, Match, Outcome
+from aligner.pairing.outcome import AMBIGUOUS, BY_LIKENESS, BY_ORDER, BY_SIZE, Match, Outcome
 from aligner.pairing.sketch import LIKE
 from aligner.trace.naming import some
 
@@ -44,6 +44,7 @@ class Conclusions:
         slot, how, near = placement.slot, self._how(placement), placement.likeness.near
         certain = near or how == _BY_CONSUMER
         if certain:
+            slots = {s for s in slots if self.network.unmoved(s) != self.network.unmoved(slot)}
             # Steps that leave its values as they are make no rivals; the last one has the others behind it.
             steps = {
                 s for s in slots if self.network.same_step(slot, s) and self._name(s) not in self.by_name
@@ -57,16 +58,15 @@ class Conclusions:
         placement = self.by_dump.get(dump)
         if dump.original or placement is None:
             return not dump.original and dump in self.doubts
-        return (
-            bool(placement.reading) and not placement.likeness.near and self._how(placement) != _BY_CONSUMER
-        )
+        confirmed = self._how(placement) == _BY_CONSUMER and placement.slot not in self.network.inner
+        return bool(placement.reading) and not placement.likeness.near and not confirmed
 
     def _ambiguous(self, name: str, slots: set[int], or_none: bool) -> str | None:
         names = [self._name(slot) for slot in sorted({*map(self.network.original, slots)})]
         if len(names) + or_none < 2:
             return None
         listed = f"{names[0]} or {[*names, 'no layer'][1]}" if len(names) < 3 else f"any of {some(names)}"
-        return f"{name} could be {listed}. Say which in the [pairs] table; `align pair` writes one."
+        return f"{name} could be {listed}. {AMBIGUOUS}"
 
     def _how(self, placement: Placement) -> str:
         if placement.mistaken:

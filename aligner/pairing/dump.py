@@ -14,7 +14,7 @@ import numpy as np
 from aligner.judge.precision import precision_of
 from aligner.model.grid import Grid
 from aligner.pairing.outcome import same_bytes
-from aligner.pairing.pair import Axes, Pair, Slot
+from aligner.pairing.pair import BY_TOKEN, Axes, Pair, Slot
 from aligner.pairing.sketch import Sketch, places
 from aligner.trace.tensor import Array, Layout, Quant, Shape, Tensor, itemsize
 
@@ -22,6 +22,7 @@ _HALVES = ("float16", "bfloat16")
 _OTHER_SHAPE = 4.0  # the cost of declaring other dimensions than the layer has
 _UNLIKELY_TYPE = 4.0
 _FIXED_POINT = 2.5
+_HEADS_BY_TOKEN = 1.0
 
 
 class Form(NamedTuple):
@@ -162,10 +163,17 @@ def _readings(
         types[pair.dtype] = _FIXED_POINT
     orders = pair.possible_orders()[:2]
     if form.heads:
-        orders = [axes for axes in pair.possible_orders() if axes in ((), (0, 2, 1, 3))] or orders
+        orders = [axes for axes in pair.possible_orders() if axes in ((), BY_TOKEN)] or orders
     habitual = len(orders) > 1 and not form.heads
     return tuple(
-        Reading(kind, pair.shape, pair.frame, axes, bool(axes) if habitual else None, cost=cost + doubt)
+        Reading(
+            kind,
+            pair.shape,
+            pair.frame,
+            axes,
+            bool(axes) if habitual else None,
+            cost=cost + doubt + _HEADS_BY_TOKEN * (form.heads and bool(axes)),
+        )
         for kind, doubt in types.items()
         for axes in orders
     )

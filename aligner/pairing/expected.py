@@ -113,7 +113,8 @@ class Supposed:
             if unscaled and self.network.quantised:
                 continue  # a quantised model has a tensor with a grid for these integers
             scale = fitted_scale(ours, sketch) if unscaled else None
-            like = likeness(ours, sketch, Grid(scale, reading.dtype) if scale else grid)
+            grid = Grid(scale, reading.dtype) if scale else grid
+            like = likeness(ours, sketch.clipped(grid) if scale and sketch and grid else sketch, grid)
             placements.append(Placement(dump, slot, reading, like, bool(self.key(slot)), unscaled, scale))
         return placements
 

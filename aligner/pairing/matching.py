@@ -111,7 +111,9 @@ class Matcher:
             (name, match.slot)
             for name in suspects
             if isinstance(match := found[name], Match) and not search.same_step(match.slot, named[name].name)
-            if match.near or (unknown and not named[name].fits)
+            if match.near
+            or (unknown and not named[name].fits)
+            or (match.how == BY_LIKENESS and "normalised" in named[name].matched)
         ]
         if refuted:
             name, slot = refuted[0]

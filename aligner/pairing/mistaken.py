@@ -26,7 +26,6 @@ def by_mistakes(
 ) -> dict[int, Placement]:
     """The placements, with those of the `weak` dumps confirmed or corrected where a mistake shows how."""
     network, placed = expectations.network, dict(placed)
-    roles = [role for _, role, _ in network.roles()]
     for row, dump in enumerate(series):
         if dump not in weak:
             continue
@@ -34,12 +33,18 @@ def by_mistakes(
         later = [other for other in series[row + 1 :] if other in weak and other in slots]
         sure = {slot: p for slot, p in placed.items() if p.dump is not dump and p.dump not in later}
         after = next((slots[other] for other in series[:row][::-1] if other in slots), -1)
-        before = next((slots[o] for o in series[row + 1 :] if o in slots and o not in weak), len(roles))
+        before = next(
+            (slots[o] for o in series[row + 1 :] if o in slots and o not in weak), len(network.slots)
+        )
         guess = [slots[dump]] if dump in slots else []
         options = [*guess, *sorted(s for s in doubts.get(dump, ()) if s is not None)]
-        options += [slot for slot in range(after + 1, before) if roles[slot] != "inner"]
-        options = [s for s in dict.fromkeys(options) if s not in sure and dump.fits(network.forms[s])]
-        if options != guess and (
+        options += [slot for slot in range(after + 1, before) if network.original(slot) == slot]
+        options = [
+            s
+            for s in dict.fromkeys(options)
+            if s not in sure and s not in network.inner and dump.fits(network.forms[s])
+        ]
+        if options not in (guess, []) and (
             found := _best(dump, options[:_LAYERS], Supposed(expectations, sure), mistaken)
         ):
             behind = network.ancestors[found.slot] | 1 << found.slot

@@ -12,7 +12,8 @@ from aligner.pairing.dump import Form
 from aligner.pairing.outcome import Target
 from aligner.pairing.pair import Slot
 
-_IN_PLACE = frozenset((*POINTWISE, *COPIES, "Softmax"))
+_TRANSPOSES = ("Transpose", "Heads", "MergeHeads")
+_IN_PLACE = frozenset((*POINTWISE, *COPIES, "Softmax", "Where", "Mask", "ScaleScores"))
 
 
 class Network:
@@ -83,6 +84,19 @@ class Network:
             index = self.sources[index][0]
         return index
 
+    def unmoved(self, index: int) -> int:
+        """The layer whose values this one holds, in whatever order."""
+        while self.ops[index] in (*COPIES, *_TRANSPOSES) and self.sources[index]:
+            index = self.sources[index][0]
+        return index
+
+    @cached_property
+    def inner(self) -> set[int]:
+        """The steps of a chain that spells one operation, which hardly any port dumps."""
+        return {
+            self.index[name] for name in (self.graph.fused_away if self.graph else ()) if name in self.index
+        }
+
     def is_output(self, index: int) -> bool:
         """Whether nothing but copies follow it."""
         return all(self.ops[reader] in COPIES and self.is_output(reader) for reader in self.readers[index])
@@ -110,7 +124,6 @@ class Network:
     def roles(self) -> Iterator[tuple[str, str, str]]:
         """For each layer: its operator, what a port may fuse it with, and whether a block may end with it."""
         fusions = self.graph.fusions if self.graph else {}
-        inner = {name for fusion in fusions.values() for name in fusion.inner}
         activated = {fusion.node.inputs[0] for fusion in fusions.values()}
         furthest, joined = 0, False
         for index, slot in enumerate(self.slots):
@@ -118,7 +131,7 @@ class Network:
             following = self.ops[readers[0]] if len(readers) == 1 else ""
             if op == INPUT:
                 role = "input"
-            elif op in COPIES or slot.name in inner:
+            elif op in COPIES or index in self.inner:
                 role = "inner"
             elif self.is_output(index):
                 role = "output"

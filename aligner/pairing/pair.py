@@ -15,6 +15,8 @@ from aligner.trace.tensor import Array, Layout, Quant, Shape, Tensor, itemsize, 
 
 Axes = tuple[int, ...]
 """The order in which a tensor's axes lie in memory."""
+BY_TOKEN = (0, 2, 1, 3)
+"""Attention's heads, side by side in each token."""
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,7 @@ def _orders(shape: Shape) -> Sequence[Axes]:
     orders = [(0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))] if rank > 2 else []
     if rank == 3 and shape[0] > 1:  # perhaps an image with no batch axis
         orders += [(1, 2, 0), (2, 0, 1)]
-    orders += [(0, 2, 1, 3)] if rank == 4 else []  # attention's heads, side by side in each token
+    orders += [BY_TOKEN] if rank == 4 else []
     distinct: dict[Axes, Axes] = {}
     for axes in ((), *orders):
         distinct.setdefault(_long_axes(shape, axes), axes)

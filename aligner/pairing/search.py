@@ -16,6 +16,7 @@ from aligner.pairing.habits import STRAY, first_look, outlook
 from aligner.pairing.hypothesis import Doubts
 from aligner.pairing.mistaken import by_mistakes
 from aligner.pairing.network import Network
+from aligner.pairing.omissions import with_steps_left_out
 from aligner.pairing.outcome import Outcome, Target
 from aligner.pairing.scattered import Scattered
 from aligner.pairing.sequence import follow
@@ -61,6 +62,8 @@ class Search:
         rest.place_output()
         placed = rest.placed if named or self._believable(rest.placed) else {}
         doubts = {**rest.doubts, **doubts}
+        if self.network.graph:
+            placed = with_steps_left_out(placed, set(free), self.expectations)
         conclusions = Conclusions(self.expectations, placed, doubts, in_series)
         weak = {dump for dump in series if dump not in named and conclusions.is_weak(dump)}
         if weak and placed and self._mistaken:

@@ -45,6 +45,12 @@ class Sketch(NamedTuple):
     def integers(self) -> bool:
         return self.lowest is not None
 
+    def clipped(self, grid: Grid) -> Sketch:
+        """As a port that saturates would hold the values."""
+        values = self.direction * self.spread * math.sqrt(self.direction.size) + self.mean
+        held = np.clip(values, *grid.real(np.array(grid.limits)))
+        return self if np.array_equal(held, values) else Sketch.of(held)._replace(negative=self.negative)
+
     @classmethod
     def of(cls, values: Array, unit: float = 0.0, absolute: float = 0.0) -> Sketch:
         integers = values.dtype.kind != "f"

@@ -24,6 +24,7 @@ from aligner.causes.patterns import (
 from aligner.causes.patterns.view import Pattern, View
 from aligner.judge.evidence import Evidence
 from aligner.judge.metrics import measure, rms
+from aligner.judge.precision import FLOAT32
 from aligner.model.node import COPIES, INPUT, LINEAR
 from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
@@ -45,7 +46,7 @@ _FITS: tuple[Callable[[View], Pattern | None], ...] = (
     gains.last_layer,
     gains.along_other_axes,
     sources.neighbours,
-    operators.dense_input,
+    inner.overwritten_input,
     places.confined,
     values.by_argument,
     matches.moved_windows,
@@ -56,6 +57,7 @@ _FITS: tuple[Callable[[View], Pattern | None], ...] = (
     inner.picture,
     inner.activation,
     inner.gains,
+    kernel.gains_both_ways,
     kernel.other_weights,
     places.first_only,
     operators.dense_start,
@@ -110,13 +112,13 @@ def best_pattern(evidence: Evidence, budget: Budget) -> Pattern | None:
 
 def folded_epsilon(evidence: Evidence, budget: Budget) -> Pattern | None:
     """A pattern that whole channels share stands out of noise that hides each single value."""
-    if evidence.grid or evidence.expected.dtype.kind != "f":
+    if evidence.grid or evidence.expected.dtype.kind != "f" or evidence.expected.ndim < 3:
         return None
     with np.errstate(all="ignore"):
         pattern = gains.last_layer(View(evidence, budget))
     before = measure(evidence.port, evidence.expected).rel_l2
     clear = pattern and pattern.mistake.cause == "norm.eps" and (pattern.error_after or 0) < 0.25 * before
-    if clear and pattern and evidence.precision.unit > 1e-6:  # rounding 16-bit weights can make a slight gain
+    if clear and pattern and evidence.precision is not FLOAT32:  # rounded weights can make a slight gain
         clear = np.abs(np.subtract(pattern.mistake.params["port"], 1)).max() > evidence.precision.unit
     return (
         pattern if clear and evidence.expected[0, 0].size >= 30 and evidence.expected.shape[1] >= 8 else None

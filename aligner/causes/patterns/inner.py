@@ -15,8 +15,9 @@ from aligner.causes.inputs import NORMALISED
 from aligner.causes.patterns.gains import Fit, layers, named
 from aligner.causes.patterns.view import Pattern, View, likely
 from aligner.causes.site import Site
+from aligner.judge.floor import signs
 from aligner.judge.metrics import difference, rms
-from aligner.model.node import ACTIVATIONS, INPUT, POINTWISE, Node, always
+from aligner.model.node import ACTIVATIONS, COPIES, INPUT, LINEAR, POINTWISE, Node, always
 from aligner.model.operators import ReplayError, per_channel, standard
 from aligner.model.segment import Segment
 from aligner.model.window import POOLS
@@ -86,6 +87,38 @@ def picture(view: View) -> Pattern | None:
     mistake = likely("input.other", message, NORMALISED, "Tap the input, to see how it differs.")
     pattern = view.matched(mistake, found[1], 0.6 if view.port.size > 40 * len(changes) else 0.25)
     return pattern and pattern._replace(left=max(pattern.left, 0.01))
+
+
+def overwritten_input(view: View) -> Pattern | None:
+    """The first or the last few values of the input were others by the time that the layer read them."""
+    segment, evidence = view.evidence.segment, view.evidence
+    first = next((node for node in segment.nodes if node.op not in COPIES), None) if segment else None
+    if not segment or not first or first.op not in LINEAR or not view.finite or evidence.grid:
+        return None
+    name = next(node.inputs[0] for node in segment.nodes)
+    x = segment.values[name]
+    readers = segment.readers(name)
+
+    def run(places: slice, params: Array) -> Array:
+        flat = evidence.to_memory(x).copy()
+        flat[places] += rms(x) * params.astype(x.dtype)
+        changed = always(evidence.from_memory(flat, x.shape))
+        return segment.run(node.reading(node.inputs.index(name), changed) for node in readers[:1])
+
+    for count, end in itertools.product((4, 16, 64), ("first", "last")):
+        places = slice(count) if end == "first" else slice(-count, None)
+        if 2 * count > x.size or np.count_nonzero(evidence.wrong) < count + 4:
+            continue
+        reached = run(places, 3 * signs(0)[:count]) != view.expected
+        reached = reached.any(axis=1, keepdims=True) if reached.ndim > 1 else reached
+        if (evidence.wrong & ~reached).any():
+            continue
+        found = _descend(view, partial(run, places), np.eye(count), apart=False)
+        message = f"This layer saw other values within the {end} {count} places of its input."
+        mistake = likely("memory.overrun", message, "Check the sizes of the buffers beside its input.")
+        if found and (pattern := view.matched(mistake, found[1], 0.02)):
+            return pattern
+    return None
 
 
 def _best(view: View, fits: list[Callable[[], Pattern | None]]) -> Pattern | None:

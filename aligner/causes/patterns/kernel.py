@@ -193,6 +193,32 @@ def reweighted_inputs(view: View) -> Pattern | None:
     return Pattern(likely("scale.per_input", message, fix), left * (left > 0.01), None, False)
 
 
+def gains_both_ways(view: View) -> Pattern | None:
+    """Each weight has a gain by its input channel times one by its output channel."""
+    conv = _last_conv(view)
+    filters, width = conv.weights.shape[:2] if conv else (0, 1)
+    at = conv.sample(filters + width) if conv and width > 1 else None
+    if not conv or not at:
+        return None
+    products = conv.products(at).sum(axis=2)
+    sums, by_output = products.sum(axis=1) + conv.error[at], np.ones(filters)
+    for _ in range(15):
+        by_input = regress(sums, products * by_output[at[1], None])
+        made = products @ by_input
+        by_output = np.bincount(at[1], sums * made, filters) / (np.bincount(at[1], made**2, filters) + 1e-30)
+    if rms(sums - made * by_output[at[1]]) > 0.05 * rms(conv.error[at]):
+        return None
+    both = by_input * by_output if filters == width else by_input
+    folded = (
+        np.median(np.abs(both / np.median(both) - 1))
+        < 0.05
+        < np.median(np.abs(by_input / np.median(by_input) - 1))
+    )
+    message = "Each weight has a gain by its input channel, and one by its output channel."
+    fix = "Multiply each output channel's weights by that channel's gain."
+    return Pattern(likely("norm.fold_axis" if folded else "weights.values", message, fix), 0.025, None, False)
+
+
 def other_weights(view: View) -> Pattern | None:
     """The port convolves the right input with the right window, and other weights."""
     conv = _last_conv(view)

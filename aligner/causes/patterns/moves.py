@@ -26,7 +26,7 @@ def shifted_output(view: View) -> Pattern | None:
             *(slice(abs(step) + 1, -abs(step) - 1) for step in steps),
         )
         left = (port - shifted(steps, expected))[inner]
-        if any(steps) and left.size >= 16 and rms(left) < 0.05 * before and rms(port[inner]):
+        if any(steps) and left.size >= 16 and rms(left) < 0.05 * min(before, rms(port[inner])):
             message = f"The output is the model's, shifted by {list(steps)} positions."
             fix = "Check the leading padding, and where the first window starts."
             return Pattern(

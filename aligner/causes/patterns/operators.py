@@ -120,34 +120,6 @@ def dense_start(view: View) -> Pattern | None:
     return None
 
 
-def dense_input(view: View) -> Pattern | None:
-    """A dense layer whose first or last few inputs were changed."""
-    site = only(view, ("Gemm", "MatMul", "Conv"))
-    if (
-        not site
-        or not site.linear
-        or view.z.size != site.linear.gain.size
-        or site.node.attrs.get("group", 1) > 1
-    ):
-        return None
-    live = view.live.reshape(-1)
-    columns, error = (
-        np.moveaxis(site.linear.folded, site.linear.out_axis, 0).reshape(live.size, -1)[live],
-        view.error.reshape(-1)[live],
-    )
-    for count in (n for n in (1, 2, 3, 4, 8, 16, 32, 64) if n <= live.sum() - 3 and n < columns.shape[1] / 2):
-        for end, part in (("first", columns[:, :count]), ("last", columns[:, -count:])):
-            if rms(error - part @ regress(error, part)) < min(3 * view.evidence.floor.rms, 0.01 * rms(error)):
-                message = f"This layer saw other values in the {end} {count} places of its input."
-                return Pattern(
-                    likely("memory.overrun", message, "Check the sizes of the buffers beside its input."),
-                    0,
-                    None,
-                    False,
-                )
-    return None
-
-
 def other_input(view: View) -> Pattern | None:
     """An error that comes in with the picture moves the channels together as a change of picture does."""
     segment = view.evidence.segment

@@ -67,23 +67,21 @@ def first_only(view: View) -> Pattern | None:
         return None
     if wrong[:, 1:].any(axis=(0, *range(2, wrong.ndim))).mean() <= 0.9:
         return None
-    nodes = segment.nodes if segment else ()
-    windows = [node for node in nodes if node.op in WINDOWED]
-    in_place = any(
-        segment.values[node.inputs[0]].shape == segment.values[node.output].shape
-        and np.shape(segment.values[node.inputs[-1]])[-1:] != (1,)
-        for node in windows
-        if segment
+    graph, nodes = view.evidence.graph, segment.nodes if segment else ()
+    sites = [
+        Site(node, segment, graph, view.evidence)
+        for node in nodes
+        if segment and graph and node.op in WINDOWED
+    ]
+    in_place = not sites or any(
+        site.x.shape == site.y.shape and max(site.window.kernel) > 1 for site in sites
     )
     filters = any(node.op in LINEAR for node in nodes)
+    moved = "memory.aliasing" if in_place else "layout.stride"
     causes = {
-        "row": "memory.aliasing" if in_place or not segment else "layout.stride",
-        "channel": "weights.values" if filters else "layout.stride",
-        "position": "memory.aliasing"
-        if in_place
-        else "layout.stride"
-        if filters or not windows
-        else "window.other",
+        "row": moved,
+        "channel": "weights.values" if filters else moved,
+        "position": "window.other" if sites and not filters else moved,
     }
     parts = np.s_[:, :, 0], np.s_[:, 0], np.s_[:, :, *(0,) * (wrong.ndim - 2)]
     for (what, cause), part in zip(causes.items(), parts, strict=True):
@@ -155,24 +153,11 @@ def _border(view: View, wrong: Array) -> Mistake | None:
                     node.op in (*WINDOWED, "Pad", "ConvTranspose") for node in segment.nodes
                 )
                 if not windowed or (
-                    count == 1
-                    and (chosen[0][1] or not np.ptp(view.port[wrong]))
-                    and (_garbage(view, wrong) or (segment and _padded_sides(view) > 1))
+                    count == 1 and (chosen[0][1] or not np.ptp(view.port[wrong])) and _garbage(view, wrong)
                 ):
                     return likely("memory.remainder", message, _LOOP_FIX)
                 return likely("padding.border", message, "Check what the window finds outside the input.")
     return None
-
-
-def _padded_sides(view: View) -> int:
-    """The fewest sides on which any window of the segment reaches outside its input; 9 if none does."""
-    segment, graph = view.evidence.segment, view.evidence.graph
-    assert segment and graph
-    windows = [
-        Site(node, segment, graph, view.evidence).window for node in segment.nodes if node.op in WINDOWED
-    ]
-    counts = [sum(pad > 0 for pad in (*w.before, *w.trailing(w.output))) for w in windows]
-    return min(filter(None, counts), default=9)
 
 
 def _start_only(picture: Array) -> bool:

@@ -1,0 +1,104 @@
+"""Whether a port has 16-bit weights, as converters give by default: rounding the model's then mends it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from aligner.engine.check import Check
+from aligner.judge.metrics import measure
+from aligner.judge.precision import BFLOAT16, FLOAT16, FLOAT32, Precision, keep_bits
+from aligner.model.folding import Linear
+from aligner.model.graph import Graph
+from aligner.model.node import Node, Rewrite
+from aligner.model.operators import ReplayError
+from aligner.model.segment import Segment
+from aligner.trace.tensor import Array
+
+if TYPE_CHECKING:
+    from aligner.engine.replay import Replay
+
+_ASKED = 5  # layers
+_MENDED, _CURED = 2.5, 20  # times less error; chance can give the first, where few values carry the error
+_MANY = 8  # layers, over which every way of rounding changes the output by about as much
+
+
+def _normal_float16(weights: Array) -> Array:
+    """ncnn's converter makes subnormal numbers zero."""
+    return np.where(np.abs(weights) < 2.0**-14, np.float32(0), FLOAT16.round(weights))
+
+
+_CONVERSIONS: Sequence[tuple[Precision, Rewrite]] = (
+    (FLOAT16, FLOAT16.round),
+    (FLOAT16, _normal_float16),
+    (BFLOAT16, BFLOAT16.round),
+    (BFLOAT16, partial(keep_bits, bits=7, truncate=True)),
+)
+
+
+def narrow_weights(replay: Replay, weighted: Sequence[Check]) -> Precision | None:
+    off = [c for c in weighted if c.error > 50 * FLOAT32.unit and c.replayed and not (c.blur and c.passed)]
+    tables = [
+        check.precision for check in weighted if check.op == "Gather" and check.rounded and check.passed
+    ]
+    if tables and len(off) == len(weighted):
+        return tables[0]  # its rows show it outright, and no layer speaks against it
+    slight = [check for check in off if check.error < 0.2]
+    if not slight or 2 * len(off) <= len(weighted):
+        return None
+    asked = slight[:: max(len(slight) // _ASKED, 1)][:_ASKED]
+    votes: Counter[Precision] = Counter()
+    for check in asked:
+        precision, drop = next((both for both in _drops(replay, check) if both[1] > _MENDED), (FLOAT32, 0))
+        votes[precision] += (drop > _MENDED) + (drop > _CURED)
+    precision = max((FLOAT16, BFLOAT16), key=votes.__getitem__)
+    return precision if 5 * votes[precision] >= 2 * len(asked) else None
+
+
+def without_subnormal_weights(segment: Segment, graph: Graph) -> Segment:
+    """Losing them costs a layer of small weights more than float16's rounding does."""
+    return segment.edited(next(_ways(segment, graph, _normal_float16)))
+
+
+def _drops(replay: Replay, check: Check) -> Iterator[tuple[Precision, float]]:
+    """By how much each way of rounding the weights cuts the error."""
+    segment, port = replay.segment(check.pair.name), replay.read(check.pair)
+    with suppress(ReplayError):
+        plausible = _plausible(segment, replay.graph, check.error)
+        for precision, rounding in (conversion for conversion in _CONVERSIONS if conversion[0] in plausible):
+            for edits in filter(None, _ways(segment, replay.graph, rounding)):
+                yield precision, check.error / (measure(port, segment.run(edits)).rel_l2 or 1e-300)
+
+
+def _plausible(segment: Segment, graph: Graph, error: float) -> list[Precision]:
+    """A large segment is slow to run, and one run tells which format could make an error of this size."""
+    possible = [precision for precision in (FLOAT16, BFLOAT16) if error >= precision.unit / 100]
+    if not possible or len(_layers(segment, graph)) <= _MANY:
+        return possible
+    change = measure(segment.run(next(_ways(segment, graph, BFLOAT16.round))), segment.output).rel_l2
+    return [p for p in possible if 0.2 < change * p.unit / BFLOAT16.unit / error < 5]
+
+
+def _ways(segment: Segment, graph: Graph, rounding: Rewrite) -> Iterator[list[Node]]:
+    ways = [layer.rounded(rounding) for layer in _layers(segment, graph)]
+    for way in ("folded", "folded, with the bias"):
+        yield [node for layer in ways for node in layer[way]]
+    for rank in (2, 1):
+        yield [_rounded(node, graph, rounding, rank) for node in segment.nodes]
+
+
+def _layers(segment: Segment, graph: Graph) -> list[Linear]:
+    return [layer for node in segment.nodes if (layer := Linear.at(graph, node, segment.producer))]
+
+
+def _rounded(node: Node, graph: Graph, rounding: Rewrite, rank: int) -> Node:
+    """The node with all its constants of at least this rank rounded: embeddings and gains too."""
+    for index, name in enumerate(node.inputs):
+        if graph.is_parameter(name) and graph.constants[name].ndim >= rank:
+            node = node.writing(rounding) if node.op == "Gather" else node.reading(index, rounding)
+    return node
