@@ -155,7 +155,7 @@ def lookup_table(site: Site) -> Iterator[Hypothesis]:
         return np.where(np.abs(x) < 8, inside, standard(node, x, *rest)).astype(x.dtype)
 
     smooth = site.node.op not in ("Relu", "Clip", "LeakyRelu", "PRelu") and not site.node.quant
-    for step in (2.0**-bits for bits in range(8)) if smooth else ():
+    for step in (2.0**-bits for bits in range(8)) if smooth and site.evidence.slight else ():
         for how, to_whole in {
             "the nearest entry of": np.rint,
             "the entry below in": np.floor,

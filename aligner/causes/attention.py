@@ -87,9 +87,15 @@ def other_mask(site: Site) -> Iterator[Hypothesis]:
             tried.append(np.broadcast_to(mask, seen.shape))
             hide = partial(_hidden, tried[-1])
             edits = bare | {scores: bare.get(scores, last).writing(hide)}
-            yield Hypothesis(
-                list(edits.values()), f"The port {how}.", port=how, reference="the model's mask", rule=how
+            hypothesis = partial(
+                Hypothesis, message=f"The port {how}.", port=how, reference="the model's mask"
             )
+            yield hypothesis(list(edits.values()), rule=how)
+            if "itself" in how and (after := site.segment.producer.get(softmax.output)):
+                # The first position then sees nothing, unless the port guards it.
+                yield hypothesis(
+                    [*edits.values(), after.writing(partial(np.multiply, ahead < 0))], rule=f"{how}, bare"
+                )
 
 
 def _hidden(seen: Array, scores: Array) -> Array:

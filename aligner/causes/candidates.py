@@ -40,6 +40,7 @@ for _family in (
 
 Params = tuple[float, ...]
 Key = tuple[str, str]
+_MANY = 12  # nodes
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +75,8 @@ class Candidate:
 
     @property
     def rare(self) -> bool:
-        return self.example.rare or not self.cause.listed
+        """A mistake that is made all over a large segment is likelier than any at one of its many nodes."""
+        return not self.cause.listed or (self.example.rare and len(self.parts) < _MANY)
 
     @property
     def starts(self) -> list[Params]:
@@ -110,14 +112,15 @@ def candidates(evidence: Evidence, causes: Sequence[Cause] = CAUSES) -> list[Can
 
     def turn(group: Candidate) -> int:
         """Each cause's first rule comes before any cause's second."""
-        turns[group.cause.name] += not group.example.rare
+        turns[group.cause.name] += 1
         return turns[group.cause.name]
 
     assert evidence.graph
-    position = evidence.graph.position
+    position, grouped = evidence.graph.position, dict.fromkeys(reversed(groups.values()))
     ordered = [
-        *sorted(dict.fromkeys(reversed(groups.values())), key=turn),
+        *sorted((group for group in grouped if not group.example.rare), key=turn),
         *(single for single in singles if single.example.nodes[0].op == "Input"),
+        *sorted((group for group in grouped if group.example.rare), key=turn),
     ]
     ordered += sorted(singles, key=lambda single: -min(position.get(place, 0) for place in single.places))
     return sorted(dict.fromkeys(ordered), key=lambda candidate: candidate.rare)
@@ -146,12 +149,17 @@ def _proposed(evidence: Evidence, causes: Sequence[Cause]) -> Iterator[Candidate
         for node in evidence.segment.nodes
         if node.output in evidence.graph.producer
     ]
+    large = sum(site.node.op in LINEAR for site in sites) > 2 * _MANY
     for cause in causes:
-        for site in sites:
+        shared = None  # whether it can be made everywhere; a large segment leaves time for little else
+        for index, site in enumerate(sites):
+            if large and shared is False and index < len(sites) - _MANY:
+                continue
             if (cause.ops is None or site.node.op in cause.ops) and not site.node.domain:
                 try:
                     for part in cause.propose(site):
-                        yield Candidate.of(cause, part)
+                        yield (candidate := Candidate.of(cause, part))
+                        shared = shared or bool(candidate.example.rules)
                         if isinstance(part, Hypothesis) and (twin := with_folded_zero_point(site, part)):
                             yield Candidate.of(cause, twin)
                 except ReplayError:

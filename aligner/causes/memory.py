@@ -85,8 +85,9 @@ def _unwritten(site: Site, cut: Rewrite) -> Iterator[Node]:
 
     inner = site.end.output != site.segment.target  # else a fit of the wrong places says as much
     stale = [partial(as_buffer, site, load, site.y) for load in leftovers(site, site.y.size)] if inner else []
+    contents: list[Callable[[], Array | float]] = [lambda: site.blank, *stale]
     for node in dict.fromkeys((site.end, site.biased, site.node)):
-        for held in (lambda: site.blank, *stale * (node is not site.node or node is site.biased)):
+        for held in contents[: None if node in (site.end, site.biased) else 1]:
             yield node.writing(partial(leaving, held))
 
 

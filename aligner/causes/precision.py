@@ -98,7 +98,10 @@ def sixteen_bit_sums(site: Site) -> Iterator[Hypothesis]:
             padded = np.pad(x, [(0, 0), (0, 0), *zip(window.before, window.after, strict=True)])
             terms = [(c, tap, part) for c in range(x.shape[1]) for tap, part in window.taps()]
             terms.sort(key=lambda term: term[1] if taps_first else ())
-            products = (per_channel(weights[:, c, *tap], x) * padded[:, [c], *part] for c, tap, part in terms)
+            products = (
+                per_channel(np.moveaxis(weights, 0, -1)[(c, *tap)], x) * padded[:, c : c + 1][:, :, *part]
+                for c, tap, part in terms
+            )
         else:
             rows = weights.T if layer.out_axis == 0 else weights
             products = (x[..., [k]] * row for k, row in enumerate(rows))

@@ -109,9 +109,11 @@ def made_elsewhere(evidence: Evidence, budget: Budget, known: Known) -> Explanat
     shown = {name for name, rule in known if rule}
     causes = [cause for cause in (*CAUSES, *SLIPS) if cause.name in shown and cause.fallback != cause.listed]
     outcome = search(evidence, budget, 1.0, known, causes)
-    if not outcome.best or not outcome.best.healthy or known.keys().isdisjoint(outcome.best.candidate.keys):
+    if not outcome.best or not outcome.best.healthy:
         return None
-    return _of([replace(outcome, thorough=True)], outcome.convincing and outcome.best.candidate.cause.listed)
+    best = outcome.best.candidate
+    proved = outcome.convincing and best.cause.listed and not known.keys().isdisjoint(best.keys)
+    return _of([replace(outcome, thorough=True)], proved)
 
 
 def _folded_epsilon(evidence: Evidence, budget: Budget, exactly: bool = False) -> Explanation | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -101,7 +101,8 @@ def search(
 ) -> Outcome:
     """Try candidates until `share` of the budget is spent. A match earns its rivals some more time."""
     assert evidence.graph
-    bench, listed = Bench(evidence), candidates(evidence, causes)
+    bench = Bench(evidence, in_time=partial(budget.within, share + 0.25))
+    listed = candidates(evidence, causes)
     repeated = [cause for cause in slips if any(name == cause.name for name, _ in known)]
     if trial := _made_before(bench, [*listed, *candidates(evidence, repeated)], known, budget, 0.3 * share):
         return Outcome([trial], [trial], thorough=True, known=known)
@@ -179,7 +180,7 @@ class _Contest:
         if not self.matches:
             return False
         if len(self.matches[0].candidate.parts) > 1:
-            return len(candidate.parts) > 1 and not candidate.rare
+            return len(candidate.parts) > 1 and not candidate.example.rare and candidate.cause.listed
         node = candidate.example.nodes[0]  # what one layer writes wrongly, the next may have read wrongly
         misread = [node.inputs[0]] if any(index == 0 for index, _ in node.reads) else []
         return len(candidate.parts) == 1 and not self.neighbours.isdisjoint([*candidate.places, *misread])

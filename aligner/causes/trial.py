@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
 import numpy as np
 
@@ -106,8 +107,11 @@ class Trial:
 class Bench:
     """Scores edits of one segment against the port."""
 
-    def __init__(self, evidence: Evidence, tight: bool = False) -> None:
+    def __init__(
+        self, evidence: Evidence, tight: bool = False, in_time: Callable[[], bool] = lambda: True
+    ) -> None:
         """A `tight` bench looks only where the error is worst: enough to tell whether a rival matches."""
+        self.in_time = in_time
         assert evidence.segment
         self.evidence, self.segment = evidence, evidence.segment
         self.resized = evidence.port.shape != evidence.expected.shape
@@ -170,7 +174,7 @@ class Bench:
                 return None if residual is None else (start, residual)
             if best is None or _norm(residual) < _norm(best[1]):
                 best = start, residual
-            if _norm(residual) <= self._quiet:
+            if _norm(residual) <= self._quiet or not self.in_time():
                 return best
             if len(start) == 1 and self._unrelated(self._error - residual):
                 return best
@@ -195,7 +199,7 @@ class Bench:
         """Gauss-Newton, halving a step that does not help."""
         assert candidate.fitted
         point = np.array(params)
-        for _ in range(12):
+        for _ in takewhile(lambda _: self.in_time(), range(12)):
             size = _norm(residual)
             steps = (0.1 if self.evidence.grid else 0.01) * np.where(
                 point == 0, 1e-5 if len(point) == 1 else 1, np.abs(point)

@@ -166,6 +166,11 @@ def another_layers(site: Site) -> Iterator[Hypothesis]:
             folded = partial(_folded, other)
             yield hypothesis(layer.with_folded(folded), rare=True)
             yield hypothesis(layer.with_folded(folded, always(other.bias)), rare=True)
+            ours, theirs = (n.quant and n.quant.inputs[1] for n in (site.node, node))
+            if ours and theirs and ours.zero != theirs.zero:  # its integers, less this layer's zero point
+                yield hypothesis(
+                    site.node.reading(1, always(other.weights + (theirs.zero - ours.zero))), rare=True
+                )
             if other.norm:
                 yield hypothesis(site.node.reading(1, always(other.weights)), rare=True)
 

@@ -108,13 +108,13 @@ def smaller_kernel(site: Site) -> Iterator[Hypothesis]:
     ]
     parts += [[slice(1, -1) if k > 2 else slice(None) for k in kernel]]
     parts += [[slice(size)] * len(kernel) for size in range(1, max(kernel) - 1)]
-    seen = {kernel}
+    seen: set[bytes] = set()
     for part in parts:
         gains = np.zeros(kernel, np.float32)
         gains[tuple(part)] = 1
         used = gains[tuple(part)].shape
-        if min(used) and used not in seen and gains.sum() < gains.size - 1:
-            seen.add(used)
+        if min(used) and gains.tobytes() not in seen and gains.sum() < gains.size - 1:
+            seen.add(gains.tobytes())
             message = f"The port uses only {shape_text(used)} of the {shape_text(kernel)} kernel."
             yield Hypothesis(
                 _weighted(site.node, gains), message, port=list(used), reference=list(kernel), rare=True

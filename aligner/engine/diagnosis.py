@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import TYPE_CHECKING
 
 from aligner.engine.check import Check
@@ -31,12 +32,21 @@ class Diagnosis:
         self._seconds = options.budget
         self._suspicion = options.budget / 3  # seconds, for all the layers that pass
         self.guesses = Guesses(options.budget, progress)
+        self._debt = 0.0
         self._asked: Counter[str] = Counter()
 
     @property
     def shown(self) -> int:
         """How many mistakes are known so far."""
         return len(self._known)
+
+    def learn_practice(self, learn: Callable[[], Practice]) -> Practice:
+        """Once. Where that takes long, the first search gets so much less."""
+        if not self.practice.why:
+            start = time.monotonic()
+            self.practice = learn()
+            self._debt = 0 if self.practice.why else min(time.monotonic() - start, self.options.budget / 3)
+        return self.practice
 
     def recall(self, check: Check, evidence: Evidence) -> Explanation | None:
         """For a layer without a proof: one of the mistakes that the port has since been shown to make."""
@@ -73,7 +83,10 @@ class Diagnosis:
         layer = check.names[0]
         if not self.enabled or self._asked[layer] >= _SAMPLES:
             return Explanation([Mistake(cause="unknown", confidence="unknown", message="Not diagnosed.")])
-        budget = Budget(self._seconds, f"Finding the cause in {layer}", self.progress)
+        budget = Budget(
+            max(self._seconds - self._debt, self._seconds / 2), f"Finding the cause in {layer}", self.progress
+        )
+        self._debt = 0
         explanation = explain(evidence, budget, self._known)
         self._known |= explanation.shown | {
             (m.cause, ""): () for m in explanation.mistakes if explanation.complete

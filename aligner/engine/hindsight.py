@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+
+from msgspec import structs
 
 from aligner.engine import under_floor
 from aligner.engine.check import Check
 from aligner.engine.replay import Replay
 from aligner.engine.scene import Scene
+from aligner.model.segment import Segment
+from aligner.result import Alternative
 
 
 def look_back(scene: Scene, checks: Sequence[Check]) -> None:
@@ -26,6 +31,18 @@ def look_back(scene: Scene, checks: Sequence[Check]) -> None:
             under_floor.look(scene, check, afresh=False)
         else:
             segment = scene.replay.segment(check.pair.name)
-            if explanation := scene.diagnosis.recall(check, scene.evidence(check, segment)):
-                scene.blame(check, segment, explanation)
+            _recall(scene, check, segment)
     scene.replay = now
+
+
+def _recall(scene: Scene, check: Check, segment: Segment) -> None:
+    old, fitted = check.finding, bool(check.explanation and check.explanation.edits)
+    explanation = scene.diagnosis.recall(check, scene.evidence(check, segment))
+    if not old or not explanation or (explanation.mistakes[0].cause == old.cause and not explanation.shown):
+        return
+    if fitted and not explanation.shown:
+        rival = Alternative(cause=old.cause, message=old.message)
+        explanation = replace(
+            explanation, mistakes=[structs.replace(explanation.mistakes[0], alternatives=(rival,))]
+        )
+    scene.blame(check, segment, explanation)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -34,9 +35,9 @@ def _normal_float16(weights: Array) -> Array:
 
 
 _CONVERSIONS: Sequence[tuple[Precision, Rewrite]] = (
+    (BFLOAT16, BFLOAT16.round),
     (FLOAT16, FLOAT16.round),
     (FLOAT16, _normal_float16),
-    (BFLOAT16, BFLOAT16.round),
     (BFLOAT16, partial(keep_bits, bits=7, truncate=True)),
 )
 
@@ -62,34 +63,39 @@ def narrow_weights(replay: Replay, weighted: Sequence[Check]) -> Precision | Non
 
 def without_subnormal_weights(segment: Segment, graph: Graph) -> Segment:
     """Losing them costs a layer of small weights more than float16's rounding does."""
-    return segment.edited(next(_ways(segment, graph, _normal_float16)))
+    return segment.edited(next(_ways(segment, graph, _normal_float16))[0])
 
 
 def _drops(replay: Replay, check: Check) -> Iterator[tuple[Precision, float]]:
     """By how much each way of rounding the weights cuts the error."""
-    segment, port = replay.segment(check.pair.name), replay.read(check.pair)
+    segment, port, graph = replay.segment(check.pair.name), replay.read(check.pair), replay.graph
+    expected, large = segment.values[segment.target], len(_layers(segment, graph)) > _MANY
+    size = math.nan  # the change that a unit of rounding makes, once one run has shown it
+
+    def trials(precision: Precision, rounding: Rewrite) -> Iterator[Array]:
+        """A large segment is slow to run, so a rounding of the wrong size or direction is not refined."""
+        for ways in _ways(segment, graph, rounding):
+            for edits in filter(None, ways):
+                if large and (
+                    size * precision.unit < check.error / 5 or size * precision.unit > 5 * check.error
+                ):
+                    return
+                yield (output := segment.run(edits))
+                if large and measure(output - expected, port - expected).cosine < 0.3:
+                    break
+
     with suppress(ReplayError):
-        plausible = _plausible(segment, replay.graph, check.error)
-        for precision, rounding in (conversion for conversion in _CONVERSIONS if conversion[0] in plausible):
-            for edits in filter(None, _ways(segment, replay.graph, rounding)):
-                yield precision, check.error / (measure(port, segment.run(edits)).rel_l2 or 1e-300)
+        for precision, rounding in _CONVERSIONS:
+            for output in trials(precision, rounding) if check.error >= precision.unit / 100 else ():
+                size = measure(output, expected).rel_l2 / precision.unit if math.isnan(size) else size
+                yield precision, check.error / (measure(port, output).rel_l2 or 1e-300)
 
 
-def _plausible(segment: Segment, graph: Graph, error: float) -> list[Precision]:
-    """A large segment is slow to run, and one run tells which format could make an error of this size."""
-    possible = [precision for precision in (FLOAT16, BFLOAT16) if error >= precision.unit / 100]
-    if not possible or len(_layers(segment, graph)) <= _MANY:
-        return possible
-    change = measure(segment.run(next(_ways(segment, graph, BFLOAT16.round))), segment.output).rel_l2
-    return [p for p in possible if 0.2 < change * p.unit / BFLOAT16.unit / error < 5]
-
-
-def _ways(segment: Segment, graph: Graph, rounding: Rewrite) -> Iterator[list[Node]]:
+def _ways(segment: Segment, graph: Graph, rounding: Rewrite) -> Iterator[list[list[Node]]]:
+    """After folding, and as stored; each for the weights alone, and for the other constants too."""
     ways = [layer.rounded(rounding) for layer in _layers(segment, graph)]
-    for way in ("folded", "folded, with the bias"):
-        yield [node for layer in ways for node in layer[way]]
-    for rank in (2, 1):
-        yield [_rounded(node, graph, rounding, rank) for node in segment.nodes]
+    yield [[node for layer in ways for node in layer[way]] for way in ("folded", "folded, with the bias")]
+    yield [[_rounded(node, graph, rounding, rank) for node in segment.nodes] for rank in (2, 1)]
 
 
 def _layers(segment: Segment, graph: Graph) -> list[Linear]:

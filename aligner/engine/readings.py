@@ -12,6 +12,7 @@ from aligner.judge.metrics import measure, rms
 from aligner.judge.precision import precision_of
 from aligner.model.node import ACTIVATIONS, COPIES, INPUT, POINTWISE
 from aligner.model.operators import ReplayError
+from aligner.pairing.outcome import BY_MAP
 from aligner.pairing.pair import BY_TOKEN, Axes, Pair
 from aligner.result import Mistake, Note
 from aligner.trace.tensor import Tensor, itemsize
@@ -61,6 +62,8 @@ def reread(replay: Replay, pair: Pair, consumer_fails: bool, habits: Container[A
 def remark(old: Pair, new: Pair) -> Note | Mistake | None:
     """What the user should hear of a dump that had to be read another way."""
     layer = old.tensor.name
+    if new.name != old.name and "name" not in old.matched and not old.matched.startswith(BY_MAP):
+        return None  # nobody had said which it is
     if new.name != old.name:
         message = (
             f"{layer} is named for {old.name}, but holds {new.name} ({new.slot.op}). The next layer agrees."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -46,9 +47,9 @@ class Replayed(Scene):
                 self.replay = self.replay.moved(old, new) if old.fits else self.replay
             checks = self._surveyed(turned)
         self.checks = {check.pair.name: check for check in reversed(checks)}
-        if not self.diagnosis.practice.why:
-            self.diagnosis.practice = Practice.of(checks, self.options.precision, self.replay)
-        self.practice = self.diagnosis.practice
+        self.practice = self.diagnosis.learn_practice(
+            partial(Practice.of, checks, self.options.precision, self.replay)
+        )
         healthy = sorted(check.error for check in checks if check.passed and check.weighted) or [0.0]
         self.usual, self.healthy = (healthy[int(share * (len(healthy) - 1))] for share in (0.5, 0.9))
         selected, ignorant = [check for check in checks if self.options.selects(check.names)], 0

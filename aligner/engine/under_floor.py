@@ -44,6 +44,7 @@ def _in_floats(scene: Scene, check: Check, afresh: bool) -> None:
     spike = not single and error.max_abs > 16 * unit * (abs(error.worst_expected) + error.expected_rms)
     least = unit * (20 if single else 0.9)
     has_constants = check.weighted or "Norm" in check.op
+    only: tuple[str, ...] | None
     if afresh and (spike or (has_constants and check.error > max((5 if single else 3) * scene.usual, least))):
         only = None if spike else _SUBTLE_IN_FLOAT32 if single else _SUBTLE
     elif has_constants and check.error > least and scene.diagnosis.shown:

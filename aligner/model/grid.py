@@ -59,11 +59,12 @@ class Grid:
         return np.asarray(np.clip(stored, *self.limits), self.dtype)
 
     def of_channels(self, channels: Array) -> Grid:
-        scale, zero = (
-            tuple(values[channel] for channel in channels) if len(values) > 1 else values
-            for values in (self.quant.scale, self.quant.zero_point)
+        def picked(values: tuple[Any, ...]) -> tuple[Any, ...]:
+            return tuple(values[channel] for channel in channels) if len(values) > 1 else values
+
+        return Grid(
+            Quant(picked(self.quant.scale), picked(self.quant.zero_point), self.quant.axis), self.dtype
         )
-        return Grid(Quant(scale, zero, self.quant.axis), self.dtype)
 
     def _spread(self, values: tuple[float, ...], rank: int) -> Array:
         axis = self.quant.axis if len(values) > 1 and rank else None

@@ -78,12 +78,9 @@ class Spot:
         node = replace(node, reads=tuple(entry for entry in node.reads if last.get(entry[0]) is not entry[1]))
         x, *constants = read(node, inputs)
         weights, *rest = (
-            last[index].rows(values, self.channels)
-            if index in last
-            else None
-            if values is None
-            else values[self.channels]
+            last[index].rows(values, self.channels) if index in last else values[self.channels]
             for index, values in enumerate(constants, 1)
+            if values is not None
         )
         if node.quant and (grid := node.quant.inputs[1]):
             grids = (node.quant.inputs[0], grid.of_channels(self.channels), *node.quant.inputs[2:])

@@ -78,10 +78,12 @@ def _best(dump: Dump, slots: Sequence[int], supposed: Supposed, mistaken: Mistak
                 )
                 if placement.likeness.near:
                     return found[slot]
-    best, *others = sorted(found.values(), key=merit, reverse=True) or [None]
-    plain = (supposed.best(dump, slot) for slot in slots if best and slot != best.slot)
+    if not found:
+        return None
+    best, *others = sorted(found.values(), key=merit, reverse=True)
+    plain = (supposed.best(dump, slot) for slot in slots if slot != best.slot)
     rival = max((merit(other) for other in (*others, *plain) if other), default=0)
-    return best if best and merit(best) > max(2 * LIKE, rival + CLEAR) else None
+    return best if merit(best) > max(2 * LIKE, rival + CLEAR) else None
 
 
 def _segment(slot: int, supposed: Supposed) -> Segment | None:

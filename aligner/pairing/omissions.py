@@ -43,4 +43,4 @@ def _later(
     later = (
         p for step in steps if network.original(step) == step for p in supposed.placements(feed.dump, step)
     )
-    return [*reversed([p for p in later if p.reading == feed.reading]), feed]
+    return [*reversed([p._replace(scale=feed.scale) for p in later if p.reading == feed.reading]), feed]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import gc
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -164,8 +163,6 @@ class Session:
         self.tell("Reading the dumps")
         if not self.snapshot.layers:
             self.show(await in_thread(self._listing))
-        else:
-            gc.collect()  # earlier loads hold tensors in cycles, and full sweeps are otherwise rare
         self.tell("Checking each layer")
         snapshot = await in_thread(self._verdicts, self.tell)
         self.show(snapshot)

@@ -57,7 +57,7 @@ _FITS: tuple[Callable[[View], Pattern | None], ...] = (
     inner.picture,
     inner.activation,
     inner.gains,
-    kernel.gains_both_ways,
+    kernel.folded_by_input,
     kernel.other_weights,
     places.first_only,
     operators.dense_start,
@@ -97,13 +97,14 @@ def best_pattern(evidence: Evidence, budget: Budget) -> Pattern | None:
     evidence = _at_the_source(evidence)
     view = View(evidence, budget)
     found: list[Pattern] = []
+    cost = 5e-8 * evidence.port.size  # seconds, for a fit that passes over the tensor a few times
     with np.errstate(all="ignore"):
         for fit in _SEQUENCE_FITS if evidence.graph and evidence.graph.reads_sequences else _FITS:
             slow = fit in (inner.picture, inner.activation, inner.gains) and any(
                 pattern.left <= 0.05 for pattern in found
             )
             with suppress(ReplayError):
-                found += filter(None, [None if slow else fit(view)])
+                found += filter(None, [None if slow or not view.can_afford(cost) else fit(view)])
             if found and found[-1].left == 0:
                 break
     best = min(found, key=lambda pattern: pattern.left, default=None)
@@ -121,7 +122,11 @@ def folded_epsilon(evidence: Evidence, budget: Budget) -> Pattern | None:
     if clear and pattern and evidence.precision is not FLOAT32:  # rounded weights can make a slight gain
         clear = np.abs(np.subtract(pattern.mistake.params["port"], 1)).max() > evidence.precision.unit
     return (
-        pattern if clear and evidence.expected[0, 0].size >= 30 and evidence.expected.shape[1] >= 8 else None
+        pattern
+        if clear
+        and evidence.expected[0, 0].size >= (6 if evidence.exact else 30)
+        and evidence.expected.shape[1] >= 8
+        else None
     )
 
 

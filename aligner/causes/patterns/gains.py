@@ -216,7 +216,11 @@ def named(view: View, site: Site | None, fit: Fit) -> Mistake | None:
     if view.evidence.grid and fit.offset_share < 0.3:
         fix = "Check each channel's multiplier and shift."
         return likely("quant.multiplier", f"{gains}.", fix, "", nodes, port=[low, high], reference=1)
-    if one_sided and not has_norm and not (plain_gain and view.evidence.exact):
+    if (
+        one_sided
+        and not has_norm
+        and not (plain_gain and view.evidence.exact and max(high - 1, 1 - low) > 0.003)
+    ):
         size = "larger" if fit.gain.mean() < 1 else "smaller"
         message = f"{gains}, all on one side of 1: as when BatchNorm has a {size} eps than the model's."
         advice = (

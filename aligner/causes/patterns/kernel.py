@@ -193,30 +193,23 @@ def reweighted_inputs(view: View) -> Pattern | None:
     return Pattern(likely("scale.per_input", message, fix), left * (left > 0.01), None, False)
 
 
-def gains_both_ways(view: View) -> Pattern | None:
-    """Each weight has a gain by its input channel times one by its output channel."""
+def folded_by_input(view: View) -> Pattern | None:
+    """On a folded reference, folding along the wrong axis multiplies a weight by g[input] / g[output]."""
     conv = _last_conv(view)
     filters, width = conv.weights.shape[:2] if conv else (0, 1)
-    at = conv.sample(filters + width) if conv and width > 1 else None
+    at = conv.sample(width) if conv and filters == width > 3 else None
     if not conv or not at:
         return None
-    products = conv.products(at).sum(axis=2)
-    sums, by_output = products.sum(axis=1) + conv.error[at], np.ones(filters)
-    for _ in range(15):
-        by_input = regress(sums, products * by_output[at[1], None])
-        made = products @ by_input
-        by_output = np.bincount(at[1], sums * made, filters) / (np.bincount(at[1], made**2, filters) + 1e-30)
-    if rms(sums - made * by_output[at[1]]) > 0.05 * rms(conv.error[at]):
+    terms = conv.products(at).sum(axis=2).astype(np.float64)
+    terms[np.arange(len(terms)), at[1]] -= terms.sum(axis=1) + conv.error[at]
+    terms /= np.linalg.norm(terms, axis=1, keepdims=True) + 1e-300
+    terms = terms[:, terms.any(axis=0)]
+    least, second, *_ = np.linalg.svd(terms / np.linalg.norm(terms, axis=0), compute_uv=False)[::-1]
+    if least > 0.01 * second + 3 * view.evidence.precision.unit:
         return None
-    both = by_input * by_output if filters == width else by_input
-    folded = (
-        np.median(np.abs(both / np.median(both) - 1))
-        < 0.05
-        < np.median(np.abs(by_input / np.median(by_input) - 1))
-    )
-    message = "Each weight has a gain by its input channel, and one by its output channel."
+    message = "Each weight has a gain by its input channel where it should have one by its output channel."
     fix = "Multiply each output channel's weights by that channel's gain."
-    return Pattern(likely("norm.fold_axis" if folded else "weights.values", message, fix), 0.025, None, False)
+    return Pattern(likely("norm.fold_axis", message, fix, FOLDED_ADVICE), 0.025, None, False)
 
 
 def other_weights(view: View) -> Pattern | None:

@@ -1,6 +1,7 @@
 """Patterns in where the wrong values lie."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -83,7 +84,7 @@ def first_only(view: View) -> Pattern | None:
         "channel": "weights.values" if filters else moved,
         "position": "window.other" if sites and not filters else moved,
     }
-    parts = np.s_[:, :, 0], np.s_[:, 0], np.s_[:, :, *(0,) * (wrong.ndim - 2)]
+    parts: tuple[Any, ...] = np.s_[:, :, 0], np.s_[:, 0], np.s_[:, :, *(0,) * (wrong.ndim - 2)]
     for (what, cause), part in zip(causes.items(), parts, strict=True):
         if not wrong[part].any() and np.count_nonzero(expected[part]) >= 4:
             fix = f"Check the step to the next {what}, and that the output does not overlap the input."

@@ -74,7 +74,7 @@ def short_float(view: View) -> Pattern | None:
     if not view.finite or evidence.grid or evidence.blur or np.count_nonzero(view.port) < 8:
         return None
     mistake = short_mantissa(view.port, measure(view.port, view.expected).rel_l2, evidence.precision)
-    return mistake and Pattern(mistake, 0, None, complete=True)
+    return Pattern(mistake, 0, None, complete=True) if mistake else None
 
 
 def short_mantissa(port: Array, error: float, precision: Precision) -> Mistake | None:

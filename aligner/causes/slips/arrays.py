@@ -79,12 +79,7 @@ def of_values() -> Iterator[Slip]:
         yield Slip("curve", f"values clipped to {low}..1", partial(np.clip, a_min=low, a_max=1), rare=True)
     yield Slip("digits", "values cut to whole numbers", np.trunc)
     for decimals in range(5):
-        yield Slip(
-            "digits",
-            f"values rounded to {decimals} decimals",
-            partial(np.round, decimals=decimals),
-            rare=True,
-        )
+        yield Slip("digits", f"values rounded to {decimals} decimals", partial(_rounded, decimals), rare=True)
 
 
 def running(shape: Shape, nouns: Nouns) -> Iterator[Slip]:
@@ -93,6 +88,10 @@ def running(shape: Shape, nouns: Nouns) -> Iterator[Slip]:
         for what, function in (("sum", np.add), ("maximum", np.maximum)) if noun and size > 1 else ():
             text = f"a {what} that runs on from {noun} to {noun}"
             yield Slip("sum", text, partial(function.accumulate, axis=axis), axis)
+
+
+def _rounded(decimals: int, x: Array) -> Array:
+    return x.round(decimals)
 
 
 def _strides(shape: Shape) -> Shape:

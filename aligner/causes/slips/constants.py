@@ -93,12 +93,13 @@ def bias(site: Site) -> Iterator[Hypothesis | Fitted]:
         edit = layer.with_folded(bias=lambda values: gain * values)
         return Hypothesis(edit, f"The port's bias is {gain:g} x the model's.", port=gain, reference=1)
 
+    def from_the_weights(part: slice, held: Array) -> Array:
+        return layer.folded.reshape(-1)[part].reshape(held.shape)
+
     for one in _of_a_row(layer.bias, "value"):
         yield _using(layer.with_folded(bias=one.rewrite), "the bias", one)
     for where, part in (("first", slice(layer.bias.size)), ("last", slice(-layer.bias.size, None))):
-        edit = layer.with_folded(
-            bias=lambda held, part=part: layer.folded.reshape(-1)[part].reshape(held.shape)
-        )
+        edit = layer.with_folded(bias=partial(from_the_weights, part))
         yield Hypothesis(
             edit, f"The port takes the {where} of the weights for the bias.", port=where, rare=True
         )

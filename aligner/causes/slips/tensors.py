@@ -59,7 +59,8 @@ def _placed(site: Site) -> dict[str, list[tuple[Node | None, arrays.Slip]]]:
 
     A tensor inside the segment gets most slips once, as the output of the layer that makes it.
     """
-    node, placed = site.node, defaultdict(list)
+    node = site.node
+    placed: dict[str, list[tuple[Node | None, arrays.Slip]]] = defaultdict(list)
     fed = node.inputs[0] not in site.segment.producer or len(site.segment.readers(node.inputs[0])) > 1
     fed = fed or site.segment.producer[node.inputs[0]].op in (*COPIES, "Mul")
     for one in (*slips_of(site, site.x), *strides_of(site, site.x)) if node.op in _LAYERS else ():
