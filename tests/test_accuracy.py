@@ -96,10 +96,44 @@ def test_no_wrong_cause_is_called_proved(outcomes):
         ("fixed.healthy/stacked.float/8003", "numpy"),  # a mean that was not dumped saturates
         ("int8.runtime.litert-xnnpack/separable.tflite/5000", "ai_edge_litert"),  # an 8-bit multiplier
         ("sequence.attention.padding_mask_missing/bert.chain/5002", "torch"),  # 16-bit position embeddings
+        ("sequence.bias.missing/bert.chain/10001", "torch"),  # 16-bit weights, and every layer wrong
+        ("sequence.bias.missing/gpt2.fused/10002", "torch"),  # each part of a fused projection
+        ("sequence.norm.variance_over_n_minus_1/gpt2.fused/11002", "torch"),  # rounding mends one by chance
+        ("sequence.attention.rope_base/llama.chain/11000", "torch"),  # noise hides the value
+        ("sequence.attention.kv_heads_tiled/llama.dynamo/11002", "torch"),  # heads by token, read wrongly
+        ("combined.layers/mobile.folded/10008", "numpy"),  # the first dump misleads about the layout
+        ("weights.group_offset_missing/plain.folded/10000", "numpy"),  # bfloat16 that looks like int16
+        ("precision.mantissa_cut/sensor.unfolded/10001", "numpy"),  # under a high floor
+        ("precision.16_bit_sums/audio.folded/10000", "numpy"),
+        ("scale.dropout_at_inference/audio.folded/11001", "numpy"),  # a gain, or a pool's divisor
+        ("int8.weights.dense_transposed/separable.qdq-symmetric/10000", "numpy"),  # a flattened dump
+        ("int8.quant.rounding_term_doubled/stacked.qdq-symmetric/10001", "numpy"),  # one step in a block
+        ("fixed.weights.axis_order/stacked.float/10000", "numpy"),  # no layer fits a scale
+        ("fixed.activation.missing/stacked.float/11000", "numpy"),  # it saturates, and has no name
+        ("fixed.quant.shift_off/separable.float/10001", "numpy"),  # a later block saturates inside
+        ("fixed.healthy/separable.float/10020", "numpy"),  # headerless q15
     ],
 )
 def test_a_hard_case(id, needs, tmp_path):
     pytest.importorskip(needs)
-    case = suite.build(id)
-    outcome, _ = Examiner(tmp_path).examine(case, case.write(tmp_path / "out"), ["align"])
+    assert_right(suite.build(id), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "id",
+    [
+        "sequence.healthy/lstm.chain/10027",  # token by token
+        "sequence.healthy/llama.fused/10036",  # and with heads
+        "sequence.bias.missing/bert.chain/10001",  # every dump equals the tensor before its bias
+        "sequence.attention.causal_mask_missing/gpt2.chain/10001",  # a tensor, or its transpose
+        "sequence.norm.rms_for_layer_norm/gpt2.chain/10000",  # it equals a step inside the next norm
+    ],
+)
+def test_a_hard_case_with_numbered_dumps(id, tmp_path):
+    pytest.importorskip("torch")
+    assert_right(suite.build(id, numbered=True), tmp_path)
+
+
+def assert_right(case, folder):
+    outcome, _ = Examiner(folder, budget=10).examine(case, case.write(folder / "out"), ["align"])
     assert not outcome.marks["align"].missed, tables.miss(outcome)

@@ -1,6 +1,7 @@
 import ast
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,16 @@ def test_imports_run_one_way(room):
         assert set(imported_rooms(path)) <= allowed, path
 
 
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["setuptools"][
+        "packages"
+    ]
+    found = {
+        ".".join(path.parent.relative_to(ROOT).parts) for path in (ROOT / "aligner").rglob("__init__.py")
+    }
+    assert found <= set(listed)
+
+
 def test_every_room_has_its_place():
     rooms = {
         path.stem
@@ -65,9 +76,10 @@ def test_comparing_dumps_alone_loads_no_runtime(tiny_ref):
     }
 
 
-def test_every_cause_that_can_be_proved_is_documented():
+def test_every_cause_and_slip_is_documented():
     from aligner.causes.candidates import CAUSES
+    from aligner.causes.catalogue import SLIPS
 
     page = (ROOT / "docs" / "causes.md").read_text(encoding="utf-8")
     assert len(CAUSES) > 50
-    assert [cause.name for cause in CAUSES if f"`{cause.name}`" not in page] == []
+    assert [cause.name for cause in (*CAUSES, *SLIPS) if f"`{cause.name}`" not in page] == []

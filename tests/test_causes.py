@@ -99,7 +99,7 @@ def test_mistakes_that_this_input_cannot_tell_apart_are_only_likely(tiny_ref, tm
             "1,535 of the buffer's 1,536",
         ),
         (lambda y: np.where(np.arange(16) == 15, 7.0 + np.roll(y, 1, 1), y), "the last column"),
-        (lambda y: y[:, [1, 0, 3, 2, 5, 4, 7, 6]], "channels in another order"),
+        (lambda y: y[:, [1, 0, 5, 2, 3, 4, 7, 6]], "channels in another order"),
     ],
 )
 def test_a_mistake_that_nobody_listed_is_described_exactly(tiny_ref, change, words):

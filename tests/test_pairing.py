@@ -149,7 +149,9 @@ def test_each_pair_says_how_it_was_made(ref):
     report = judged(ref, out, pairs={"layer_3": "a_act"})
     how = ["content", "next layer", "replay", "map", "name", "order and size"]
     assert [layer.matched for layer in report.layers] == how
-    assert any("order and size alone" in note.message and "z" in note.message for note in report.notes)
+    assert any(
+        "order, size and likeness alone" in note.message and "z" in note.message for note in report.notes
+    )
 
 
 @pytest.mark.parametrize("names", [EVERY, FUSED])
@@ -205,10 +207,10 @@ def test_dumps_of_another_model_are_refused(ref):
 
 
 @pytest.mark.parametrize("dumped", ["b2", "short"])
-def test_reordered_weights_tell_two_wrong_branches_apart(ref, dumped):
+def test_the_mistake_that_reproduces_a_dump_tells_two_wrong_branches_apart(ref, dumped):
     names = [*FUSED[:5], dumped, *FUSED[7:]]
     report = judged(ref, numbered(port(scrambled=["b2", "short"]), names))
-    assert (pairs(report), report.layers[5].matched) == (truth(names), "reordered weights")
+    assert (pairs(report), report.layers[5].matched) == (truth(names), "mistake")
 
 
 def test_an_ambiguous_dump_is_reported_with_its_candidates(ref):
