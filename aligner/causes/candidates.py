@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -156,18 +157,23 @@ def _proposed(evidence: Evidence, causes: Sequence[Cause]) -> Iterator[Candidate
             if large and shared is False and index < len(sites) - _MANY:
                 continue
             if (cause.ops is None or site.node.op in cause.ops) and not site.node.domain:
-                try:
+                with forgiving(f"{cause.name} on {site.node.name!r}"):
                     for part in cause.propose(site):
                         yield (candidate := Candidate.of(cause, part))
                         shared = shared or bool(candidate.example.rules)
                         if isinstance(part, Hypothesis) and (twin := with_folded_zero_point(site, part)):
                             yield Candidate.of(cause, twin)
-                except ReplayError:
-                    continue
-                except Exception as error:  # one cause that trips on an odd node must not cost the verdict
-                    warnings.warn(
-                        f"{cause.name} cannot be tried on {site.node.name!r}: {error!r}", stacklevel=1
-                    )
+
+
+@contextmanager
+def forgiving(what: str) -> Iterator[None]:
+    """One cause that trips on an odd node must not cost the verdict."""
+    try:
+        yield
+    except ReplayError:
+        pass
+    except Exception as error:
+        warnings.warn(f"{what} cannot be tried: {error!r}", stacklevel=1)
 
 
 def _params(start: float | Params) -> Params:

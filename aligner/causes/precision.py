@@ -148,7 +148,7 @@ def narrow_statistics(site: Site) -> Iterator[Hypothesis]:
         "sums for the mean in float16": half_sum,
         "sums the squares in float16": half_squares,
     }
-    for how, moments in ways.items():
+    for how, moments in list(ways.items())[2 * (site.node.op == "RMSNormalization") :]:
         edit = site.node.computing(partial(normalise, moments=moments))
         yield Hypothesis(
             edit, f"The port {how}.", port=how, reference="two passes in float32", rule=how, rough=True

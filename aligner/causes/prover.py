@@ -32,6 +32,8 @@ class Explanation:
     """The segment's output with those edits."""
     shown: dict[Key, Params] = field(default_factory=dict)
     """The mistakes that the port makes beyond doubt."""
+    rest: Evidence | None = None
+    """What a mistake that explains most of the error leaves."""
 
 
 def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
@@ -75,7 +77,10 @@ def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
         advice = "" if rest else "This mistake explains most of the error, but not all."
         mistakes = [describe(helpful, "likely", advice=advice), *([rest.mistake] if rest else [])]
         error_after = rest.error_after if rest else helpful.judgement.error.rel_l2
-        return Explanation(mistakes, error_after, bool(rest and rest.complete), output=helpful.segment.output)
+        complete = bool(rest and rest.complete)
+        return Explanation(
+            mistakes, error_after, complete, output=helpful.segment.output, rest=helpful.evidence
+        )
     return (
         Explanation([pattern.mistake], pattern.error_after)
         if pattern

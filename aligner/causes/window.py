@@ -209,7 +209,7 @@ def other_divisor(site: Site) -> Iterator[Fitted]:
         site.segment.target
     )  # the next layer may have the gain
     usual = {count - 1, *site.x.shape[2:], *site.node.attrs.get("kernel_shape", ())}
-    usual |= {n**2 for n in range(1, 33)} | {2**n for n in range(12)}
+    usual |= {n**2 for n in (*range(1, 17), *site.x.shape[2:])} | {2**n for n in range(12)}
 
     def dividing(divisor: float) -> Hypothesis:
         edit = node.writing(lambda y: y * (count / divisor), separable=True)

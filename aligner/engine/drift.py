@@ -19,13 +19,14 @@ from aligner.judge.evidence import Earlier, Evidence
 from aligner.judge.floor import MEANINGLESS, PEAK, Floor, Judgement
 from aligner.judge.metrics import measure, rms
 from aligner.judge.precision import BFLOAT16, FLOAT16, FLOAT32, PRECISIONS, Precision, coarsest, precision_of
-from aligner.model.node import INPUT
+from aligner.model.node import INPUT, RECURRENT
 from aligner.pairing.pair import Pair
 from aligner.result import Metrics, Mistake, Note
 from aligner.threads import in_parallel
 
 _GROWTH = 10
 """By how much one correct layer may magnify the error that it is handed."""
+_FED_BACK = 8  # steps
 _GLANCE = 1 << 16  # values that show a tensor's format
 _MOST_EXPLAINED = 1 << 23  # values; fitting patterns takes several copies of a tensor
 
@@ -274,6 +275,8 @@ def _floor(
         pair.tensor.printed[0] + theirs.tensor.printed[0] + step,
         pair.tensor.printed[1] + theirs.tensor.printed[1],
     )
+    if any(cell in pair.slot.op for cell in RECURRENT):  # a step that is flipped feeds back through the state
+        floor = replace(floor, absolute=floor.absolute + _FED_BACK * step)
     return Blur(lost).added(floor, size) if any(lost) else floor
 
 

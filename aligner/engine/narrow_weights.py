@@ -55,7 +55,8 @@ def narrow_weights(replay: Replay, weighted: Sequence[Check]) -> Precision | Non
     asked = slight[:: max(len(slight) // _ASKED, 1)][:_ASKED]
     votes: Counter[Precision] = Counter()
     for check in asked:
-        precision, drop = next((both for both in _drops(replay, check) if both[1] > _MENDED), (FLOAT32, 0))
+        drops = _drops(replay.segment(check.pair.name), replay.graph, replay.read(check.pair))
+        precision, drop = next((both for both in drops if both[1] > _MENDED), (FLOAT32, 0))
         votes[precision] += (drop > _MENDED) + (drop > _CURED)
     precision = max((FLOAT16, BFLOAT16), key=votes.__getitem__)
     return precision if 5 * votes[precision] >= 2 * len(asked) else None
@@ -66,29 +67,32 @@ def without_subnormal_weights(segment: Segment, graph: Graph) -> Segment:
     return segment.edited(next(_ways(segment, graph, _normal_float16))[0])
 
 
-def _drops(replay: Replay, check: Check) -> Iterator[tuple[Precision, float]]:
+def curing(segment: Segment, graph: Graph, port: Array) -> Precision | None:
+    """The format of weights that takes away nearly all of this segment's error."""
+    return next((precision for precision, drop in _drops(segment, graph, port) if drop > _CURED / 2), None)
+
+
+def _drops(segment: Segment, graph: Graph, port: Array) -> Iterator[tuple[Precision, float]]:
     """By how much each way of rounding the weights cuts the error."""
-    segment, port, graph = replay.segment(check.pair.name), replay.read(check.pair), replay.graph
     expected, large = segment.values[segment.target], len(_layers(segment, graph)) > _MANY
+    error = measure(port, expected).rel_l2
     size = math.nan  # the change that a unit of rounding makes, once one run has shown it
 
     def trials(precision: Precision, rounding: Rewrite) -> Iterator[Array]:
         """A large segment is slow to run, so a rounding of the wrong size or direction is not refined."""
         for ways in _ways(segment, graph, rounding):
             for edits in filter(None, ways):
-                if large and (
-                    size * precision.unit < check.error / 5 or size * precision.unit > 5 * check.error
-                ):
+                if large and (size * precision.unit < error / 12 or size * precision.unit > 5 * error):
                     return
                 yield (output := segment.run(edits))
-                if large and measure(output - expected, port - expected).cosine < 0.3:
+                if large and measure(output - expected, port - expected).cosine < 0.1:
                     break
 
     with suppress(ReplayError):
         for precision, rounding in _CONVERSIONS:
-            for output in trials(precision, rounding) if check.error >= precision.unit / 100 else ():
+            for output in trials(precision, rounding) if error >= precision.unit / 100 else ():
                 size = measure(output, expected).rel_l2 / precision.unit if math.isnan(size) else size
-                yield precision, check.error / (measure(port, output).rel_l2 or 1e-300)
+                yield precision, error / (measure(port, output).rel_l2 or 1e-300)
 
 
 def _ways(segment: Segment, graph: Graph, rounding: Rewrite) -> Iterator[list[list[Node]]]:

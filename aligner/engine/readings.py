@@ -21,16 +21,25 @@ _SAME_SIZE = {"float16": "bfloat16", "bfloat16": "float16", "int32": "float32", 
 _SAME_SIZE |= {"int16": "float16", "uint16": "float16", "int8": "uint8", "uint8": "int8"}
 
 
-def reread(replay: Replay, pair: Pair, consumer_fails: bool, habits: Container[Axes]) -> Pair | None:
+def reread(
+    replay: Replay, pair: Pair, consumer_fails: bool, habits: Container[Axes], noise: float
+) -> Pair | None:
     """Another way to take the dump, if the next layer saw it that way.
 
     Where that layer cannot tell, an order in which the port has harmlessly dumped other tensors will do.
+    An error up to `noise` is usual in this port, as where its weights have 16 bits.
     """
-    errors = _errors(replay, pair)
+    errors = _errors(replay, pair, noise)
     as_it_lies = errors.pop(pair)
     for other in sorted(errors, key=errors.__getitem__):
         later = replay.graph.position[other.name] > replay.graph.position[pair.name]
         # A dump may be faulty too, and is then little or no closer when it is read rightly.
+        if (
+            other.axes == BY_TOKEN != pair.axes
+            and not replay.graph.attends
+            and not _small(other, errors[other])
+        ):
+            continue
         closer = errors[other] < (0.999 if later else 0.5) * as_it_lies
         if closer or (
             consumer_fails
@@ -40,13 +49,13 @@ def reread(replay: Replay, pair: Pair, consumer_fails: bool, habits: Container[A
             exact = _small(other, errors[other])
             retyped = (other.dtype, other.swapped) != (pair.dtype, pair.swapped)
             taken = other.name != pair.name and other.name in replay.placed
+            if retyped and itemsize(pair.dtype) > 1 and (exact or errors[other] < 0.1 * min(as_it_lies, 1)):
+                return other  # no port computes the right bits by mistake
             if not exact and (taken or (retyped and pair.tensor.dtype)):
                 continue
-            if exact and retyped and itemsize(pair.dtype) > 1:
-                return other  # no port computes the right bits by mistake
             if exact and pair.slot.unflattened and not other.axes and not retyped and other.name == pair.name:
                 return other  # a port may put its map into the model's order as it flattens it
-            agrees = _consumer_agrees(replay, replay.moved(pair, other), pair.name, leaning=closer)
+            agrees = _consumer_agrees(replay, replay.moved(pair, other), pair.name, closer, noise)
             usual = other.axes != pair.axes and (
                 other.axes in habits or (replay.graph.attends and other.axes == BY_TOKEN)
             )
@@ -105,7 +114,7 @@ def _same_bytes(pair: Pair, garbled: bool) -> Iterator[Pair]:
         )
 
 
-def _errors(replay: Replay, pair: Pair) -> dict[Pair, float]:
+def _errors(replay: Replay, pair: Pair, noise: float) -> dict[Pair, float]:
     """The local error of the dump as it lies, and of each other reading."""
     try:
         segment = replay.segment(pair.name)
@@ -139,7 +148,7 @@ def _errors(replay: Replay, pair: Pair) -> dict[Pair, float]:
     last = segment.nodes[-1]
     if last.op in (*ACTIVATIONS, "Softmax") and last.inputs[0] in replay.reference.slots:
         errors[_at(replay, pair, last.inputs[0])] = measure(port, segment.values[last.inputs[0]]).rms
-    return {other: error / size for other, error in errors.items()}
+    return {other: max(error / size - noise, error / size / 1e4) for other, error in errors.items()}
 
 
 def _later(replay: Replay, name: str) -> Iterator[str]:
@@ -180,23 +189,23 @@ def _small(pair: Pair, error: float) -> bool:
     )
 
 
-def _consumer_agrees(before: Replay, after: Replay, name: str, leaning: bool) -> bool | None:
+def _consumer_agrees(before: Replay, after: Replay, name: str, leaning: bool, noise: float) -> bool | None:
     """Whether the next layer fits the new reading; None if there is none, or it cannot tell.
 
     With `leaning`, a layer that is wrong either way may still side with the reading that is far closer.
     """
     for following in before.graph.next_known(before.placed, name)[:2]:
         consumer = before.placed[following]
-        old = _errors(before, consumer)
+        old = _errors(before, consumer, noise)
         new = min(
-            (_errors(world, consumer) for world in _with_siblings(before, after, name, following)),
+            (_errors(world, consumer, noise) for world in _with_siblings(before, after, name, following)),
             key=lambda errors: min(errors.values()),
         )
         old_best, new_best = (min(errors, key=errors.__getitem__) for errors in (old, new))
         if _small(new_best, new[new_best]):
             if new_best is not consumer and _small(consumer, old[consumer]):
                 # A pointwise layer passes the question on.
-                return _consumer_agrees(before, after.moved(consumer, new_best), following, leaning)
+                return _consumer_agrees(before, after.moved(consumer, new_best), following, leaning, noise)
             return True
         if _small(old_best, old[old_best]) or 2 * old[old_best] < min(new[new_best], 0.6):
             return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,14 +14,15 @@ from aligner.engine.accumulated import accumulated
 from aligner.engine.check import Check
 from aligner.engine.drift import Drift
 from aligner.engine.hindsight import look_back
-from aligner.engine.narrow_weights import without_subnormal_weights
+from aligner.engine.narrow_weights import curing, without_subnormal_weights
 from aligner.engine.practice import Practice, stray
 from aligner.engine.reference_check import reference_mistake
 from aligner.engine.scales import GUESSED
 from aligner.engine.scaling import with_scales
 from aligner.engine.scene import Scene
 from aligner.engine.survey import describe, outvoted, reread, survey
-from aligner.judge.precision import FLOAT16, FLOAT32, PRECISIONS, coarsest, precision_of
+from aligner.judge.evidence import Evidence
+from aligner.judge.precision import FLOAT16, FLOAT32, PRECISIONS, Precision, coarsest, precision_of
 from aligner.judge.steps import TABLE_ALLOWANCE
 from aligner.judge.verdict import judge
 from aligner.model import integer
@@ -30,6 +32,9 @@ from aligner.model.segment import Segment
 from aligner.pairing.pair import Pair
 from aligner.result import Note
 from aligner.threads import in_parallel
+
+if TYPE_CHECKING:
+    from aligner.causes.prover import Explanation
 
 
 class Replayed(Scene):
@@ -121,19 +126,29 @@ class Replayed(Scene):
             self._explain(check, segment)
 
     def _explain(self, check: Check, segment: Segment) -> None:
-        explanation = self.diagnosis.explain(check, self.evidence(check, segment))
-        if check.pair.fixed_point and check.weighted and not explanation.shown:
-            vanished = fixed_point.vanished(check.pair, segment)
-            explanation = (
-                replace(explanation, mistakes=[vanished], complete=False) if vanished else explanation
-            )
-        narrow = next((m for m in explanation.mistakes if m.cause == "precision.weights"), None)
-        if narrow and not self.healthy and self.practice.weights is FLOAT32 and not self.options.precision:
-            # No layer speaks for float32 weights. Gross faults had hidden the port's practice.
-            self.practice = self.diagnosis.practice = Practice.of_weights(PRECISIONS[narrow.params["port"]])
+        evidence = self.evidence(check, segment)
+        explanation = self.diagnosis.explain(check, evidence)
+        if narrow := self._hidden_practice(explanation, evidence):
+            self.practice = self.diagnosis.practice = Practice.of_weights(narrow)
             self._judge(check)
-        else:
-            self.blame(check, segment, explanation, self._in_doubt(check, segment))
+            return
+        vanished = check.pair.fixed_point and check.weighted and not explanation.shown
+        if mistake := fixed_point.vanished(check.pair, segment) if vanished else None:
+            explanation = replace(explanation, mistakes=[mistake], complete=False)
+        self.blame(check, segment, explanation, self._in_doubt(check, segment))
+
+    def _hidden_practice(self, explanation: Explanation, evidence: Evidence) -> Precision | None:
+        """Where no layer speaks for float32 weights, gross faults may have hidden that they have 16 bits."""
+        if self.healthy or not evidence.exact or self.practice.why:
+            return None
+        if narrow := next((m for m in explanation.mistakes if m.cause == "precision.weights"), None):
+            return PRECISIONS[narrow.params["port"]]
+        rest = None if explanation.complete else explanation.rest
+        return (
+            curing(rest.segment, self.replay.graph, rest.port)
+            if rest and rest.segment and rest.slight
+            else None
+        )
 
     def _as_also_right(self, check: Check, segment: Segment) -> Iterator[tuple[Segment, str]]:
         """The segment as a correct port may have it, beyond what the floor allows for; and what to say."""

@@ -22,6 +22,8 @@ from aligner.judge.verdict import floor_of
 from aligner.model import integer
 from aligner.model.node import LINEAR, RECURRENT, Node
 from aligner.model.segment import Segment
+from aligner.pairing.outcome import BY_MAP
+from aligner.result import Mistake
 from aligner.trace.tensor import Array
 
 if TYPE_CHECKING:
@@ -112,19 +114,10 @@ class Scene:
         if self.shares(check, self.suspect) and not explanation.shown:
             check.conclude("inherited")
             return
-        mistakes = explanation.mistakes
-        gains = [mistake for mistake in mistakes if mistake.cause.startswith(("scale.", "quant.shift"))]
-        guessed = any(other.pair.matched.endswith(GUESSED) for other in (check, *self.feeds(check)))
-        again = bool(mistakes[0].nodes) and mistakes[0].cause in {
-            c.finding.cause for c in self.checks.values() if c.finding
-        }
-        saturates = mistakes[0].cause == "activation.ceiling"
-        if doubtful and ((guessed and gains) or saturates or not (explanation.shown or again)):
+        mistakes = self._worth(check, explanation, doubtful)
+        if not mistakes:
             check.conclude("inherited")
             return
-        if any(other.pair.matched.endswith((GUESSED, FITTED)) for other in (check, *self.feeds(check))):
-            # A gain here cannot be told from another scale in the layer before.
-            mistakes = [structs.replace(m, confidence="likely") if m in gains else m for m in mistakes]
         check.blame(mistakes, self.options, explanation.complete, explanation.error_after)
         if check.finding and check.pair.fits and (length := self._sequence_length()):
             position = (
@@ -142,6 +135,27 @@ class Scene:
         elif edits := [node for node in explanation.edits if node.output in inner]:
             self.replay = self.replay.edited(edits)
             self.mended.update(node.output for node in edits if check.status == "fault")
+
+    def _worth(self, check: Check, explanation: Explanation, doubtful: bool) -> list[Mistake]:
+        """In a fixed-point port a gain may be another scale, and a ceiling an inner tensor's range."""
+        mistakes = list(explanation.mistakes)
+        if not check.pair.fixed_point:
+            return mistakes
+        scales = [other.pair.matched for other in (check, *self.feeds(check))]
+        guessed = [matched for matched in scales if matched.endswith(GUESSED)]
+        gains = [m for m in mistakes if m.cause.startswith(("scale.", "quant.shift", "quant.add_scales"))]
+        ceilings = [m for m in mistakes if m.cause == "activation.ceiling"]
+        found = {other.finding.cause for other in self.checks.values() if other.finding}
+        clear = explanation.shown or (mistakes[0].nodes and mistakes[0].cause in found)
+        if doubtful and ((guessed and gains) or mistakes[0] in ceilings or not clear):
+            return []
+        unsure = ceilings + gains * any(matched.endswith((GUESSED, FITTED)) for matched in scales)
+        if any("name" not in matched and not matched.startswith(BY_MAP) for matched in guessed):
+            unsure = mistakes  # neither the layer nor its scale is known
+        return [
+            structs.replace(m, confidence="likely") if m in unsure and m.confidence == "proved" else m
+            for m in mistakes
+        ]
 
     def feeds(self, check: Check) -> list[Check]:
         return [self.checks[name] for name in check.feeds if name in self.checks]

@@ -106,13 +106,16 @@ def _reread(
 ) -> tuple[Replay, list[Check]]:
     stale: set[str] = set()
     feeding_failures = {name for check in checks if not check.passed for name in check.feeds}
+    errors = sorted(c.error for c in checks if c.weighted and c.precision is FLOAT32 and not c.pair.grid)
+    usual = errors[len(errors) // 2] if errors else 0.0
+    noise = 4 * usual if 1e-5 < usual < 0.01 else 0.0
     settled = []
     for check in checks:
         if stale.intersection(check.feeds):
             check = replace(survey(replay, check.pair, options), finding=check.finding, notes=check.notes)
         doubted = check.judgement and not check.passed
         if doubted and (
-            other := readings.reread(replay, check.pair, check.pair.name in feeding_failures, habits)
+            other := readings.reread(replay, check.pair, check.pair.name in feeding_failures, habits, noise)
         ):
             stale.add(check.pair.name)
             replay = replay.moved(check.pair, other)

@@ -43,6 +43,10 @@ class Conclusions:
             return self._ambiguous(name, slots, or_none=True) or nothing
         slot, how, near = placement.slot, self._how(placement), placement.likeness.near
         certain = near or how == _BY_CONSUMER
+        if slots and self.network.ops[max(slot, *slots)] in ("Relu", "Clip") and not near:
+            # A dump before or after a ReLU serves its consumer alike, and most ports fuse the two.
+            both = {slot, *slots}
+            certain = certain or (len(both) == 2 and self.network.sources[max(both)] == [min(both)])
         if certain:
             slots = {s for s in slots if self.network.unmoved(s) != self.network.unmoved(slot)}
             # Steps that leave its values as they are make no rivals; the last one has the others behind it.

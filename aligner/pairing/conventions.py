@@ -29,13 +29,22 @@ def settle(pairs: Sequence[Pair], other: Other) -> tuple[list[Pair], bool]:
 def _typed(pairs: Sequence[Pair], other: Other) -> list[Pair]:
     """A headerless file of an unexpected size has a narrower type, or is cut short, or has another shape."""
     odd = [pair for pair in pairs if not pair.tensor.dtype and "float" in (pair.slot.dtype or "float32")]
-    odd = [pair for pair in odd if not pair.fits or itemsize(pair.dtype) < 4]
+    odd = [
+        pair
+        for pair in odd
+        if not pair.fits or itemsize(pair.dtype) != itemsize(pair.slot.dtype or "float32")
+    ]
     types = {pair: _type(pair, other(pair.name)) for pair in _voters(odd)}
     votes = Counter(filter(None, types.values()))
     common = max(votes, key=lambda dtype: (votes[dtype], "float" in dtype), default=None)
     if common and itemsize(common) == 2:  # no port has both 16-bit floats and 16-bit integers
         rivals = ("float16", "bfloat16") if common == "int16" else ("int16",)
         types = {pair: common if dtype in rivals else dtype for pair, dtype in types.items()}
+    if common == "float32":  # a dump that fits no type is of the port's usual one
+        types = {
+            pair: dtype if dtype and replace(pair, dtype=dtype).fits else common
+            for pair, dtype in types.items()
+        }
     for pair in odd:
         if not types.get(pair):
             usual = common and (replace(pair, dtype=common).fits or pair in types)
@@ -63,7 +72,7 @@ def _type(pair: Pair, other: Array | None) -> str | None:
         misfit = abs(high - low) + (abs(mid) / 4 if "float" in dtype else 0.1) + 0.7 * (not typed.fits)
         return float(np.nan_to_num(misfit, nan=np.inf))
 
-    fitting = [dtype for dtype in ("int16", "int8") if replace(pair, dtype=dtype).fits]
+    fitting = [dtype for dtype in ("int16", "int8", "float64") if replace(pair, dtype=dtype).fits]
     best = min(("float32", "float16", "bfloat16", *fitting), key=misfit)
     if (
         best == "int8"

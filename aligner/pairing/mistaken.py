@@ -26,6 +26,8 @@ def by_mistakes(
 ) -> dict[int, Placement]:
     """The placements, with those of the `weak` dumps confirmed or corrected where a mistake shows how."""
     network, placed = expectations.network, dict(placed)
+    roles = list(network.roles())
+    habit = {roles[slot] for slot, placement in placed.items() if placement.likeness.near}
     for row, dump in enumerate(series):
         if dump not in weak:
             continue
@@ -44,6 +46,7 @@ def by_mistakes(
             for s in dict.fromkeys(options)
             if s not in sure and s not in network.inner and dump.fits(network.forms[s])
         ]
+        options.sort(key=lambda slot: roles[slot] not in habit)  # two layers may both give it
         if options not in (guess, []) and (
             found := _best(dump, options[:_LAYERS], Supposed(expectations, sure), mistaken)
         ):

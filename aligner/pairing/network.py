@@ -113,6 +113,11 @@ class Network:
                 return
             yield index
 
+    def is_residual(self, index: int) -> bool:
+        return bool(
+            self.graph and self.graph.skip_of(self.graph.producer[self.slots[index].name]) is not None
+        )
+
     def same_step(self, first: int, second: int) -> bool:
         return first == second or max(first, second) in self.in_place(min(first, second))
 

@@ -39,7 +39,9 @@ def _later(
 ) -> list[Placement]:
     """The dump as each later step in its buffer, the furthest first, and last as it is."""
     network, supposed = expectations.network, Supposed(expectations, {})
-    steps = itertools.takewhile(lambda s: s < consumer and s not in placed, network.in_place(feed.slot))
+    steps = itertools.takewhile(
+        lambda s: s < consumer and s not in placed and not network.is_residual(s), network.in_place(feed.slot)
+    )
     later = (
         p for step in steps if network.original(step) == step for p in supposed.placements(feed.dump, step)
     )

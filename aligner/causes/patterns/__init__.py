@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from contextlib import suppress
 
 import numpy as np
 from msgspec.structs import replace
 
 from aligner.causes.budget import Budget
+from aligner.causes.candidates import forgiving
 from aligner.causes.inputs import NORMALISED
 from aligner.causes.patterns import (
     gains,
@@ -26,7 +26,6 @@ from aligner.judge.evidence import Evidence
 from aligner.judge.metrics import measure, rms
 from aligner.judge.precision import FLOAT32
 from aligner.model.node import COPIES, INPUT, LINEAR
-from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
 from aligner.model.window import POOLS
 from aligner.result import Mistake
@@ -103,7 +102,7 @@ def best_pattern(evidence: Evidence, budget: Budget) -> Pattern | None:
             slow = fit in (inner.picture, inner.activation, inner.gains) and any(
                 pattern.left <= 0.05 for pattern in found
             )
-            with suppress(ReplayError):
+            with forgiving(fit.__name__):
                 found += filter(None, [None if slow or not view.can_afford(cost) else fit(view)])
             if found and found[-1].left == 0:
                 break

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -95,15 +96,14 @@ def overwritten_input(view: View) -> Pattern | None:
     first = next((node for node in segment.nodes if node.op not in COPIES), None) if segment else None
     if not segment or not first or first.op not in LINEAR or not view.finite or evidence.grid:
         return None
-    name = next(node.inputs[0] for node in segment.nodes)
-    x = segment.values[name]
-    readers = segment.readers(name)
+    reader = segment.nodes[0]
+    x = segment.values[reader.inputs[0]]
 
     def run(places: slice, params: Array) -> Array:
         flat = evidence.to_memory(x).copy()
         flat[places] += rms(x) * params.astype(x.dtype)
         changed = always(evidence.from_memory(flat, x.shape))
-        return segment.run(node.reading(node.inputs.index(name), changed) for node in readers[:1])
+        return segment.run([replace(reader, reads=((0, changed), *reader.reads))])
 
     for count, end in itertools.product((4, 16, 64), ("first", "last")):
         places = slice(count) if end == "first" else slice(-count, None)

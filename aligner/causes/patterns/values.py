@@ -170,6 +170,8 @@ def by_argument(view: View) -> Pattern | None:
         return None
     low, high = view.z[wrong].min(), view.z[wrong].max()
     within = np.count_nonzero((view.z >= low) & (view.z <= high))
+    if np.count_nonzero(view.live & ~wrong) < 8 + 0.1 * wrong.sum():
+        return None  # any error keeps to where the activation is alive
     if within > 1.1 * wrong.sum() or low == high or (within / wrong.size) ** (wrong.sum() - 2) > 1e-3:
         return None
     if np.abs(view.evidence.error[wrong]).max() < 30 * np.abs(view.evidence.error[~wrong]).max():

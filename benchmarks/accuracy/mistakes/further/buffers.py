@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...port.kernels import parameters, per_channel
-from ..kind import both, buffered_map, need, ops, right_kernel, spatial, unlisted
+from ..kind import Made, both, buffered_map, need, ops, right_kernel, spatial, unlisted
 from ..layout import CHANNEL_FIRST
 from ..memory import full
 
@@ -30,6 +30,8 @@ def row_pitch_of_output(step, rng, port):
     height, width = step.sources[0].shape[2:]
     need(step.shape[3] != width)
     _read_with_pitches(step, height * width, step.shape[3])
+    one_row = step.op != "ConvTranspose" and step.p.kernel[0] == 1 and width == 2 * step.shape[3]
+    return Made(same_as={"window": "half the pitch is half the stride"} if one_row else {})
 
 
 @unlisted("layout.plane_pitch_square", _reads_plane, style=CHANNEL_FIRST)
