@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial, reduce
+from itertools import product
 
 import numpy as np
 
@@ -74,6 +75,20 @@ def sixteen_bit_layer(site: Site) -> Iterator[Hypothesis]:
                     )
 
 
+@cause("precision.fixed_point", LINEAR, "Keep this tensor in float, or accept the cause.")
+def rounded_to_steps(site: Site) -> Iterator[Hypothesis]:
+    """Inside a segment, where the values do not show their grid. Before an activation it is also a table."""
+
+    def cut(step: float, to_whole: Rewrite, y: Array) -> Array:
+        return np.asarray(to_whole(y / step) * step)
+
+    hidden = site.evidence.exact and site.evidence.slight and site.biased.output != site.segment.target
+    for bits, to_whole in product(range(9), (np.rint, np.floor)) if hidden else ():
+        edit = site.biased.writing(partial(cut, 2.0**-bits, to_whole), separable=True)
+        message = f"The port's values are cut to steps of {2.0**-bits:g}."
+        yield Hypothesis(edit, message, port=2.0**-bits, reference=0, rare=True, rough=True)
+
+
 @cause("precision.sums", LINEAR, "Sum in float32, or accept the cause.")
 def sixteen_bit_sums(site: Site) -> Iterator[Hypothesis]:
     """Term by term, in the order of the plain loops. A sum on a rounding boundary may go either way."""
@@ -105,9 +120,7 @@ def sixteen_bit_sums(site: Site) -> Iterator[Hypothesis]:
         else:
             rows = weights.T if layer.out_axis == 0 else weights
             products = (x[..., [k]] * row for k, row in enumerate(rows))
-        total = reduce(
-            lambda total, product: precision.round(total + product), products, np.zeros(1, x.dtype)
-        )
+        total = reduce(lambda total, term: precision.round(total + term), products, np.zeros(1, x.dtype))
         return total + (per_channel(bias[0], total) if node.op == "Conv" else bias[0]) if bias else total
 
     node, *rest = layer.with_folded(np.asarray)

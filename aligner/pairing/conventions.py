@@ -40,15 +40,15 @@ def _typed(pairs: Sequence[Pair], other: Other) -> list[Pair]:
     if common and itemsize(common) == 2:  # no port has both 16-bit floats and 16-bit integers
         rivals = ("float16", "bfloat16") if common == "int16" else ("int16",)
         types = {pair: common if dtype in rivals else dtype for pair, dtype in types.items()}
+    for pair in odd:
+        if not types.get(pair):
+            usual = common and (replace(pair, dtype=common).fits or pair in types)
+            types[pair] = common if usual else _type(pair, other(pair.name))
     if common == "float32":  # a dump that fits no type is of the port's usual one
         types = {
             pair: dtype if dtype and replace(pair, dtype=dtype).fits else common
             for pair, dtype in types.items()
         }
-    for pair in odd:
-        if not types.get(pair):
-            usual = common and (replace(pair, dtype=common).fits or pair in types)
-            types[pair] = common if usual else _type(pair, other(pair.name))
     return [replace(pair, dtype=dtype) if (dtype := types.get(pair)) else pair for pair in pairs]
 
 

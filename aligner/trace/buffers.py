@@ -62,7 +62,7 @@ def unpacked(trace: Trace, other: Trace, namesakes: Namesakes) -> Trace:
 def _is_the_habit(ours: Sequence[Tensor], maps: Sequence[Tensor], namesakes: Namesakes) -> bool:
     """One odd buffer is a fault of its layer. It is a habit if most of the first ones that can tell agree."""
     tried = ours[: 3 * _TRIED]
-    votes = []
+    votes, asked = [], 0
     for tensor, namesake in zip(tried, namesakes(tried, maps), strict=True):
         readings = [(f, m) for m in ([namesake] if namesake else maps) for f in _forms(tensor, m)]
         # A single group is also channel-last, and ncnn leaves a picture's three channels as they are.
@@ -70,14 +70,16 @@ def _is_the_habit(ours: Sequence[Tensor], maps: Sequence[Tensor], namesakes: Nam
         found = next(
             (f for f, m in telling[: 4 * len(_PACKS)] if _likeness(tensor, f, m, True) > _SURE), None
         )
+        asked += bool(telling)
         votes += [not found.plain] if found else []
         if len(votes) == _TRIED or votes == [False, False]:
             break
-    return sum(votes) > len(votes) / 2
+    return sum(votes) > len(votes) / 2 and sum(votes) >= min(asked, 2)
 
 
 def _shows_padding(ours: Sequence[Tensor], maps: Sequence[Tensor], namesakes: Namesakes) -> bool:
     """Where big maps need no padding, a small one at the end shows it by its size."""
+    plain = {math.prod(_extent(model) or ()) * width for model in maps for width in (2, 4)}
     for model in {model.shape: model for model in maps}.values():
         channels, plane = _extent(model) or (0, 0)
         sizes = {channels * -(-plane * width // _ALIGNMENT) * _ALIGNMENT for width in (2, 4)}
@@ -86,7 +88,11 @@ def _shows_padding(ours: Sequence[Tensor], maps: Sequence[Tensor], namesakes: Na
         for tensor, namesake in zip(padded, namesakes(padded, maps) if padded else (), strict=True):
             other = namesake or model
             forms = (form for form in _forms(tensor, other) if form.stride > form.plane * form.pack)
-            if any(_likeness(tensor, form, other) > _LIKE for form in forms):
+            # A nameless file is held against many maps, so one of an ordinary size must be very like.
+            least = _LIKE if namesake or tensor.nbytes not in plain else _SURE
+            if any(
+                _likeness(tensor, form, other) > least and form.channels * form.plane >= 8 for form in forms
+            ):
                 return True
     return False
 

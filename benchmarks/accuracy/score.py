@@ -102,7 +102,9 @@ def mark(case, report, replayed=True):
     elif case.expect == "note":
         if replayed:  # only a replay of the consumer can tell this from a fault
             marks.located = report.verdict == "aligned"
-            marks.named = marks.located and any((n.cause or "").startswith("dump.") for n in report.notes)
+            noted = any((note.cause or "").startswith("dump.") for note in report.notes)
+            if not case.layers[0].startswith("layer_"):  # a bare number cannot be the wrong name
+                marks.named = marks.located and noted
     elif case.expect == "incomplete":
         unchecked = {layer.layer for layer in report.layers if layer.status == "unchecked"}
         marks.located = report.verdict == "incomplete" and due <= unchecked
