@@ -14,6 +14,7 @@ from aligner.causes.patterns import best_pattern, folded_epsilon, unexplained
 from aligner.causes.search import Known, Outcome, describe, search
 from aligner.causes.trial import Bench, Trial
 from aligner.judge.evidence import Evidence
+from aligner.judge.steps import FEWEST_STEPS
 from aligner.model.node import Node
 from aligner.result import Mistake
 from aligner.trace.tensor import Array
@@ -99,6 +100,8 @@ def under_the_floor(
         return None
     slips = [slip for slip in SLIPS if (slip.family == "quant" and only is None) or slip.name in seen]
     first = search(evidence, budget, 1.0, known, causes, slips)
+    if not first.convincing and first.best and _exact_in_steps(first.best):
+        return _of([first], proved=False)
     if not first.convincing:
         return _folded_epsilon(evidence, budget) if only != () or "norm.eps" in seen else None
     outcome = (
@@ -107,6 +110,13 @@ def under_the_floor(
         else search(evidence, budget, 3.0, known)
     )
     return _of([outcome], outcome.proved) if outcome.best else _of([first], proved=False)
+
+
+def _exact_in_steps(trial: Trial) -> bool:
+    """In a small layer: too few values for a proof, and too many for chance."""
+    evidence = trial.bench.evidence
+    truncates = trial.candidate.cause.name == "quant.truncation"
+    return truncates and not trial.evidence.error.any() and np.count_nonzero(evidence.error) >= FEWEST_STEPS
 
 
 def made_elsewhere(evidence: Evidence, budget: Budget, known: Known) -> Explanation | None:

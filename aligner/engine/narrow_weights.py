@@ -67,6 +67,13 @@ def without_subnormal_weights(segment: Segment, graph: Graph) -> Segment:
     return segment.edited(next(_ways(segment, graph, _normal_float16))[0])
 
 
+def most_by_rounding(segment: Segment, graph: Graph, precision: Precision) -> float:
+    """The largest rms error that any way of rounding the weights makes."""
+    roundings = (rounding for format_, rounding in _CONVERSIONS if format_ is precision)
+    ways = (edits for rounding in roundings for group in _ways(segment, graph, rounding) for edits in group)
+    return max(measure(segment.run(edits), segment.output).rms for edits in ways)
+
+
 def curing(segment: Segment, graph: Graph, port: Array) -> Precision | None:
     """The format of weights that takes away nearly all of this segment's error."""
     return next((precision for precision, drop in _drops(segment, graph, port) if drop > _CURED / 2), None)

@@ -14,7 +14,7 @@ from aligner.engine.accumulated import accumulated
 from aligner.engine.check import Check
 from aligner.engine.drift import Drift
 from aligner.engine.hindsight import look_back
-from aligner.engine.narrow_weights import curing, without_subnormal_weights
+from aligner.engine.narrow_weights import curing, most_by_rounding, without_subnormal_weights
 from aligner.engine.practice import Practice, stray
 from aligner.engine.reference_check import reference_mistake
 from aligner.engine.scales import GUESSED
@@ -22,6 +22,7 @@ from aligner.engine.scaling import with_scales
 from aligner.engine.scene import Scene
 from aligner.engine.survey import describe, outvoted, reread, survey
 from aligner.judge.evidence import Evidence
+from aligner.judge.floor import Judgement
 from aligner.judge.precision import FLOAT16, FLOAT32, PRECISIONS, Precision, coarsest, precision_of
 from aligner.judge.steps import TABLE_ALLOWANCE
 from aligner.judge.verdict import judge
@@ -111,6 +112,7 @@ class Replayed(Scene):
                 check.notes += [Note(remark, "quant.saturation", check.names[0])] if remark else []
                 break
         check.replayed = True
+        self._hold_to_its_weights(check, segment)
         if check.passed:
             return
         if self._beyond_judging(check, segment):
@@ -124,6 +126,19 @@ class Replayed(Scene):
                 raise ReplayError("a replay does not reproduce the reference")
         else:
             self._explain(check, segment)
+
+    def _hold_to_its_weights(self, check: Check, segment: Segment) -> None:
+        """The floor for 16 bits is loose where only the weights have them: their rounding can be made."""
+        judgement, practice = check.judgement, self.practice
+        alone = practice.tensors is FLOAT32 and check.precision is practice.weights is not FLOAT32
+        if not judgement or not alone or check.rounded or check.blur or check.given_floor(self.options):
+            return
+        if judgement.passed and judgement.error.rms > 0.6 * judgement.floor.rms and check.weighted:
+            allowed = 3 * most_by_rounding(segment, self.replay.graph, practice.weights)
+            if 0 < allowed < judgement.error.rms:
+                check.judgement = Judgement(
+                    judgement.error, replace(judgement.floor, rms=allowed), passed=False
+                )
 
     def _explain(self, check: Check, segment: Segment) -> None:
         evidence = self.evidence(check, segment)

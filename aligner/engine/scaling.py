@@ -44,10 +44,11 @@ def _with_scale(scene: Scene, bare: Pair) -> Pair:
     fit = partial(scaled, expected=partial(_expected, scene.replay, bare.name), options=scene.options)
     pair = fit(bare)
     if pair.matched.endswith(GUESSED):
-        # Only the scale is kept. Whether that order is a fault is for the next layer to say.
+        # Whether another order is a fault is for the next layer to say, unless a map was flattened into it.
         others = (fit(replace(bare, axes=axes)) for axes in bare.orders() if axes != bare.axes)
-        pair = next((replace(o, axes=bare.axes) for o in others if o.matched.endswith(FITTED)), pair)
-    if not pair.matched.endswith((FITTED, GUESSED)):
+        pair = next((other for other in others if other.matched.endswith(FITTED)), pair)
+        pair = pair if bare.slot.unflattened and not pair.axes else replace(pair, axes=bare.axes)
+    if not pair.matched.endswith((FITTED, GUESSED)) or pair.axes != bare.axes:
         return pair
     pair, pinned = _as_its_consumers_took_it(scene, bare, pair)
     return pair if pinned else _under_a_mistake(scene, bare, pair)

@@ -10,7 +10,7 @@ from aligner.engine import fixed_point
 from aligner.engine.check import Check
 from aligner.engine.scene import Scene
 from aligner.judge.precision import FLOAT32
-from aligner.judge.steps import exact_rule, grid_of, roundings
+from aligner.judge.steps import FEWEST_STEPS, exact_rule, grid_of, mismatches, roundings
 from aligner.model import integer
 from aligner.result import Mistake
 
@@ -71,6 +71,8 @@ def _in_steps(scene: Scene, check: Check, afresh: bool) -> None:
         return
     if rule := exact_rule(scene.replay.read(check.pair), segment, grid):
         check.rule = rule.name
+    elif mismatches(scene.replay.read(check.pair), segment.output, grid) < FEWEST_STEPS:
+        return
     elif not any(node.op in integer.TABLES for node in segment.nodes) or len(roundings(segment)) > 1:
         only = () if not afresh else None if scene.has_rules(segment) else ("quant.truncation",)
         scene.blame(check, segment, scene.diagnosis.suspect(check, scene.evidence(check, segment), only))

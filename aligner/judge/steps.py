@@ -18,6 +18,8 @@ from aligner.trace.tensor import Array
 
 TABLE_ALLOWANCE = 1
 """Steps of an 8-bit output by which a table may miss, beyond rounding."""
+FEWEST_STEPS = 6
+"""Values that must be a step off, within rounding, for a mistake that mends them all to be no chance."""
 _INEXACT_MULTIPLIER = 2.0**-14  # relative; some kernels keep 16 bits of it
 _COARSE_MULTIPLIERS = ("Requantise", "LeakyRelu")  # XNNPACK keeps only 8 fraction bits of theirs
 _RISING = (

@@ -13,6 +13,7 @@ from aligner.pairing.outcome import Mistaken
 from aligner.pairing.sketch import CLEAR, LIKE, Likeness
 from aligner.trace.tensor import Array
 
+_APART = 0.06  # the least distance of all that is not near, however alike
 _LAYERS = 8  # that are tried for one dump
 
 
@@ -46,12 +47,14 @@ def by_mistakes(
             for s in dict.fromkeys(options)
             if s not in sure and s not in network.inner and dump.fits(network.forms[s])
         ]
-        options.sort(key=lambda slot: roles[slot] not in habit)  # two layers may both give it
+        # Two layers may both give it, and only a few are tried.
+        options.sort(key=lambda slot: (roles[slot] not in habit, abs(slot - (guess or [after])[0])))
         if options not in (guess, []) and (
             found := _best(dump, options[:_LAYERS], Supposed(expectations, sure), mistaken)
         ):
             behind = network.ancestors[found.slot] | 1 << found.slot
             kept = {slots[other]: placed[slots[other]] for other in later if not behind >> slots[other] & 1}
+            habit.add(roles[found.slot])
             placed = sure | kept | {found.slot: found}
     return placed
 
@@ -72,7 +75,7 @@ def _best(dump: Dump, slots: Sequence[int], supposed: Supposed, mistaken: Mistak
 
             def distance(output: Array) -> float:
                 like = best.likeness if (best := reading(output)) else Likeness()
-                return 0.0 if like.near else math.exp(-like.gain / 3)
+                return 0.0 if like.near else _APART + math.exp(-like.gain / 3)
 
             output = mistaken(segment, distance, anew)
             if output is not None and (placement := reading(output)):
