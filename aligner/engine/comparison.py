@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from functools import lru_cache, partial
+from typing import TYPE_CHECKING
 
 from aligner.engine.diagnosis import Diagnosis
-from aligner.engine.inspection import Inspection
 from aligner.engine.options import Options
 from aligner.engine.reference import Reference
 from aligner.engine.sample import Compared, compare_sample
@@ -16,6 +16,9 @@ from aligner.pairing.matching import Matcher
 from aligner.progress import Progress, silent
 from aligner.result import Report
 from aligner.trace.tensor import Sample, Trace
+
+if TYPE_CHECKING:
+    from aligner.engine.inspection import Inspection
 
 _KEPT = 3  # samples that stay at hand for a closer look
 
@@ -60,6 +63,8 @@ class Comparison:
 
     def inspect(self, layer: str, sample: int = 0) -> Inspection:
         """A close look at a layer, by its name on either side."""
+        from aligner.engine.inspection import Inspection
+
         if sample >= self.port.count:
             raise AlignError(f"{self.port.origin} has no sample {sample}; its last is {self.port.count - 1}.")
         if sample not in self._kept:
