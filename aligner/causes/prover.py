@@ -2,39 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Container
+from dataclasses import replace
 
 import numpy as np
 
 from aligner.causes.budget import Budget
-from aligner.causes.candidates import Candidate, Key, Params, candidates
 from aligner.causes.catalogue import CAUSES, SLIPS
+from aligner.causes.combined import promise, two_mistakes
+from aligner.causes.explanation import Explanation, explained_by
 from aligner.causes.patterns import best_pattern, folded_epsilon, unexplained
+from aligner.causes.patterns.view import Pattern
 from aligner.causes.search import Known, Outcome, describe, search
-from aligner.causes.trial import Bench, Trial
+from aligner.causes.trial import Trial
 from aligner.judge.evidence import Evidence
 from aligner.judge.steps import FEWEST_STEPS
-from aligner.model.node import Node
-from aligner.result import Mistake
-from aligner.trace.tensor import Array
 
 _SLIGHT = ("norm", "bias", "activation", "padding", "precision", "quant")  # can hide under a floor
-
-
-@dataclass(frozen=True)
-class Explanation:
-    mistakes: Sequence[Mistake]
-    error_after: float | None = None
-    complete: bool = False
-    """Whether the mistakes account for all of the error."""
-    edits: Sequence[Node] = ()
-    output: Array | None = None
-    """The segment's output with those edits."""
-    shown: dict[Key, Params] = field(default_factory=dict)
-    """The mistakes that the port makes beyond doubt."""
-    rest: Evidence | None = None
-    """What a mistake that explains most of the error leaves."""
 
 
 def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
@@ -45,32 +29,38 @@ def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
         search(evidence, budget, 0.85, known, slips=SLIPS) if evidence.segment else Outcome([], [], True)
     )
     if outcome.best and outcome.best.healthy and (outcome.best.candidate.cause.listed or outcome.convincing):
-        return _of([outcome], outcome.proved)
-    steps = sorted((trial for trial in outcome.trials if trial.candidate.cause.listed), key=_promise)
+        return explained_by([outcome], outcome.proved)
+    steps = sorted((trial for trial in outcome.trials if trial.candidate.cause.listed), key=promise)
     likeliest = [*steps[:1], *sorted(steps, key=lambda trial: -trial.mended)[:1]]
     repeated = (step for step in steps if step.candidate.cause.name in seen and step.left < 0.6)
     nearest = next(filter(_nearly, likeliest), None) or next((t for t in repeated if not t.params), None)
-    if nearest and (pair := _two_mistakes([nearest], budget, {}, blind=False)):
+    if nearest and (pair := two_mistakes([nearest], budget, {}, blind=False)):
         return pair
     pattern = best_pattern(evidence, budget) if evidence.port.shape == evidence.expected.shape else None
     tried = [step for step in steps if step is not nearest]
-    if pair := _two_mistakes(
-        tried, budget, known, blind=not nearest and not (pattern and pattern.left < 0.1)
-    ):
+    if pair := two_mistakes(tried, budget, known, blind=not nearest and not (pattern and pattern.left < 0.1)):
         return pair
     if outcome.best and (outcome.best.candidate.cause.listed or not pattern or pattern.left):
-        return _of([outcome], proved=False)
+        return explained_by([outcome], proved=False)
     if (
         pattern
         and pattern.complete
         and not (nearest and nearest.judgement.error.rel_l2 < 2 * (pattern.error_after or 0))
     ):
         return Explanation([pattern.mistake], pattern.error_after, complete=True)
-    slipped = min((t for t in outcome.trials if not t.candidate.cause.listed), key=_promise, default=None)
+    return _in_part(evidence, budget, outcome, nearest, pattern)
+
+
+def _in_part(
+    evidence: Evidence, budget: Budget, outcome: Outcome, nearest: Trial | None, pattern: Pattern | None
+) -> Explanation:
+    """Nothing explains all of the error: the mistake or the pattern that explains most of it."""
+    steps = sorted((trial for trial in outcome.trials if trial.candidate.cause.listed), key=promise)
+    slipped = min((t for t in outcome.trials if not t.candidate.cause.listed), key=promise, default=None)
     beaten = min(0.25, 0.5 * nearest.left if nearest else 1, pattern.left if pattern else 1)
     nearest = slipped if slipped and slipped.left < beaten and _nearly(slipped) else nearest
     helpful = nearest or next(
-        (t for t in steps[:1] if _promise(t) < 0.7 and not t.candidate.cause.fallback), None
+        (t for t in steps[:1] if promise(t) < 0.7 and not t.candidate.cause.fallback), None
     )
     rest = best_pattern(helpful.evidence, budget) if helpful and not helpful.candidate.example.rough else None
     rest = rest if rest and rest.left <= 0.04 else None
@@ -93,15 +83,14 @@ def under_the_floor(
     evidence: Evidence, budget: Budget, known: Known, only: Container[str] | None
 ) -> Explanation | None:
     """Only an error that all but vanishes counts here, and it must stand against the whole catalogue."""
-    seen = {name for name, _ in known}
-    seen = {name for name in seen if name.partition(".")[0] in _SLIGHT}
+    seen = {name for name, _ in known if name.partition(".")[0] in _SLIGHT}
     causes = [c for c in CAUSES if only is None or c.name in only or c.family in only or c.name in seen]
     if not causes and not seen:
         return None
     slips = [slip for slip in SLIPS if (slip.family == "quant" and only is None) or slip.name in seen]
     first = search(evidence, budget, 1.0, known, causes, slips)
     if not first.convincing and first.best and _exact_in_steps(first.best):
-        return _of([first], proved=False)
+        return explained_by([first], proved=False)
     if not first.convincing:
         return _folded_epsilon(evidence, budget) if only != () or "norm.eps" in seen else None
     outcome = (
@@ -109,14 +98,16 @@ def under_the_floor(
         if (only is None and first.thorough) or not known.keys().isdisjoint(first.ties[0].candidate.keys)
         else search(evidence, budget, 3.0, known)
     )
-    return _of([outcome], outcome.proved) if outcome.best else _of([first], proved=False)
+    return explained_by([outcome], outcome.proved) if outcome.best else explained_by([first], proved=False)
 
 
 def _exact_in_steps(trial: Trial) -> bool:
     """In a small layer: too few values for a proof, and too many for chance."""
     evidence = trial.bench.evidence
     truncates = trial.candidate.cause.name == "quant.truncation"
-    return truncates and not trial.evidence.error.any() and np.count_nonzero(evidence.error) >= FEWEST_STEPS
+    return (
+        truncates and not trial.evidence.error.any() and int(np.count_nonzero(evidence.error)) >= FEWEST_STEPS
+    )
 
 
 def made_elsewhere(evidence: Evidence, budget: Budget, known: Known) -> Explanation | None:
@@ -128,7 +119,7 @@ def made_elsewhere(evidence: Evidence, budget: Budget, known: Known) -> Explanat
         return None
     best = outcome.best.candidate
     proved = outcome.convincing and best.cause.listed and not known.keys().isdisjoint(best.keys)
-    return _of([replace(outcome, thorough=True)], proved)
+    return explained_by([replace(outcome, thorough=True)], proved)
 
 
 def _folded_epsilon(evidence: Evidence, budget: Budget, exactly: bool = False) -> Explanation | None:
@@ -142,29 +133,6 @@ def _folded_epsilon(evidence: Evidence, budget: Budget, exactly: bool = False) -
     if not pattern or (exactly and not pattern.complete):
         return None
     return Explanation([pattern.mistake], pattern.error_after, complete=True)
-
-
-def _of(outcomes: Sequence[Outcome], proved: bool) -> Explanation:
-    """The last outcome's segment holds every edit."""
-    bests = [outcome.ties[0] for outcome in outcomes]
-    segment = bests[-1].segment
-    slipped = not bests[0].candidate.cause.listed and outcomes[0].convincing
-    sure = proved or slipped
-    places = {place for best in bests for place in best.candidate.places}
-    return Explanation(
-        [outcome.mistake(proved) for outcome in outcomes],
-        bests[-1].judgement.error.rel_l2,
-        complete=True,
-        edits=[node for node in segment.nodes if node.output in places],
-        output=segment.output,
-        shown={key: best.params for best in bests for key in best.candidate.keys} if sure else {},
-    )
-
-
-def _promise(trial: Trial) -> float:
-    """Lower is better. A gain or an offset takes a bite out of any gross error, so it counts for less."""
-    promise = min(trial.left, 1 - trial.mended)
-    return promise**0.25 if trial.candidate.cause.fallback and trial.params else promise
 
 
 def _nearly(trial: Trial) -> bool:
@@ -187,74 +155,3 @@ def _nearly(trial: Trial) -> bool:
     if rough and trial.bench.evidence.exact and mended >= max(32, 0.1 * before.sum()):
         return True
     return bool(after.sum() < 0.3 * before.sum() and before.sum() >= 16 and left < 0.7)
-
-
-def _two_mistakes(steps: Sequence[Trial], budget: Budget, known: Known, blind: bool) -> Explanation | None:
-    """Make one mistake, and search again. Each of the two must then stand up given the other."""
-    for first in _first_steps(steps, known, blind):
-        if not budget.within(1.05):
-            break
-        second = search(first.evidence, budget, 1.1, {})
-        partner = second.best or min(second.trials, key=_promise, default=None)
-        if partner is None or _promise(partner) > 0.5:
-            continue
-        # Either fit was bent by the other mistake; take turns until both settle.
-        original = first.bench.evidence
-        for _ in range(4 if first.params or partner.params else 0):
-            refitted = _given(original, partner, first)
-            again = refitted and _given(original, refitted, partner)
-            if not refitted or not again:
-                break
-            first, partner = refitted, again
-            if partner.judgement.passed:
-                break
-        if not partner.judgement.passed:
-            continue
-        alone = [_alone(original, trial) for trial in (partner, first)]
-        outcomes = [search(trial.evidence, budget, 1.3, {}) for trial in alone if trial]
-        if len(outcomes) == 2 and all(outcome.best for outcome in outcomes):
-            plain = not any(outcome.ties[0].candidate.cause.fallback for outcome in outcomes)
-            distinct = len({outcome.ties[0].candidate.cause.family for outcome in outcomes}) > 1
-            return _of(outcomes, plain and distinct and all(outcome.proved for outcome in outcomes))
-    return None
-
-
-def _first_steps(steps: Sequence[Trial], known: Known, blind: bool) -> Iterator[Trial]:
-    """Those that help most, and known ones. Two gross mistakes hide each other: `blind` tries more."""
-    seen: dict[str, int] = {}
-    helpful = [trial for trial in steps if _promise(trial) < 0.8]
-    guesses = (
-        [t for t in steps if not t.candidate.cause.fallback and not t.candidate.example.rare] if blind else []
-    )
-    for trial in dict.fromkeys(
-        [
-            *helpful[:1],
-            *(t for t in steps if not known.keys().isdisjoint(t.candidate.keys)),
-            *helpful,
-            *guesses,
-        ]
-    ):
-        name = trial.candidate.cause.name
-        seen[name] = seen.get(name, 0) + 1
-        if seen[name] <= 3 and abs(trial.left - 1) > 1e-6:
-            yield trial
-        if sum(min(count, 3) for count in seen.values()) >= 6:
-            return
-
-
-def _alone(evidence: Evidence, trial: Trial) -> Trial | None:
-    """The same mistake with the same parameters, made in another version of the segment."""
-    twin = next((c for c in candidates(evidence) if _same(c, trial)), None)
-    return Trial(Bench(evidence), twin, trial.params, 1.0, 0.0) if twin else None
-
-
-def _given(evidence: Evidence, fixed: Trial, free: Trial) -> Trial | None:
-    """`free`, fitted again in a segment that makes the mistake `fixed`."""
-    base = _alone(evidence, fixed)
-    twin = base and _alone(base.evidence, free)
-    return twin and twin.bench.attempt(twin.candidate, [free.params])
-
-
-def _same(candidate: Candidate, trial: Trial) -> bool:
-    ours = trial.candidate
-    return (candidate.cause, candidate.keys, candidate.places) == (ours.cause, ours.keys, ours.places)

@@ -17,7 +17,7 @@ from aligner.pairing.pair import Pair
 from aligner.result import Finding, Layer, Metrics, Mistake, Noise, Note, Status
 
 if TYPE_CHECKING:
-    from aligner.causes.prover import Explanation
+    from aligner.causes.explanation import Explanation
 
 
 @dataclass(eq=False)

@@ -16,7 +16,7 @@ from aligner.result import Mistake
 
 if TYPE_CHECKING:
     from aligner.causes.candidates import Key, Params
-    from aligner.causes.prover import Explanation
+    from aligner.causes.explanation import Explanation
     from aligner.judge.evidence import Evidence
 
 _SAMPLES = 3  # of one layer; later samples are judged, but add nothing to its cause
@@ -78,7 +78,8 @@ class Diagnosis:
 
     def explain(self, check: Check, evidence: Evidence) -> Explanation:
         from aligner.causes.budget import Budget
-        from aligner.causes.prover import Explanation, explain
+        from aligner.causes.explanation import Explanation
+        from aligner.causes.prover import explain
 
         layer = check.names[0]
         if not self.enabled or self._asked[layer] >= _SAMPLES:

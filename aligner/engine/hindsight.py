@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from msgspec import structs
@@ -11,6 +12,7 @@ from aligner.engine import under_floor
 from aligner.engine.check import Check
 from aligner.engine.replay import Replay
 from aligner.engine.scene import Scene
+from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
 from aligner.result import Alternative
 
@@ -27,11 +29,11 @@ def look_back(scene: Scene, checks: Sequence[Check]) -> None:
         ):
             continue
         scene.replay = Replay(now.graph, now.reference, now.placed, check.edits, now.read)
-        if check.passed:
-            under_floor.look(scene, check, afresh=False)
-        else:
-            segment = scene.replay.segment(check.pair.name)
-            _recall(scene, check, segment)
+        with suppress(ReplayError):
+            if check.passed:
+                under_floor.look(scene, check, afresh=False)
+            else:
+                _recall(scene, check, scene.replay.segment(check.pair.name))
     scene.replay = now
 
 

@@ -35,7 +35,7 @@ from aligner.result import Note
 from aligner.threads import in_parallel
 
 if TYPE_CHECKING:
-    from aligner.causes.prover import Explanation
+    from aligner.causes.explanation import Explanation
 
 
 class Replayed(Scene):
@@ -154,9 +154,14 @@ class Replayed(Scene):
 
     def _hidden_practice(self, explanation: Explanation, evidence: Evidence) -> Precision | None:
         """Where no layer speaks for float32 weights, gross faults may have hidden that they have 16 bits."""
-        if self.healthy or not evidence.exact or self.practice.why:
+        if (
+            not evidence.exact
+            or self.practice.why
+            or any(c.passed and c.weighted for c in self.checks.values())
+        ):
             return None
-        if narrow := next((m for m in explanation.mistakes if m.cause == "precision.weights"), None):
+        narrow = next((m for m in explanation.mistakes if m.cause == "precision.weights"), None)
+        if narrow and len(explanation.mistakes) > 1:
             return PRECISIONS[narrow.params["port"]]
         rest = None if explanation.complete else explanation.rest
         return (

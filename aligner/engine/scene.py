@@ -27,7 +27,7 @@ from aligner.result import Mistake
 from aligner.trace.tensor import Array
 
 if TYPE_CHECKING:
-    from aligner.causes.prover import Explanation
+    from aligner.causes.explanation import Explanation
 
 
 class Scene:
