@@ -69,9 +69,9 @@ def test_every_kind_of_mistake_can_be_made_in_the_small_networks(outcomes):
     ("groups", "question", "least"),
     [
         ("healthy", "passed", 1),
-        ("listed unlisted combined", "located", 0.93),
-        ("listed", "named", 0.88),
-        ("unlisted", "named", 0.5),
+        ("listed unlisted combined", "located", 0.97),
+        ("listed", "named", 0.93),
+        ("unlisted", "named", 0.7),
     ],
 )
 def test_the_slice_keeps_its_share_right(outcomes, groups, question, least):
@@ -104,6 +104,9 @@ def test_no_wrong_cause_is_called_proved(outcomes):
         ("combined.layers/mobile.folded/10008", "numpy"),  # the first dump misleads about the layout
         ("weights.group_offset_missing/plain.folded/10000", "numpy"),  # bfloat16 that looks like int16
         ("precision.mantissa_cut/sensor.unfolded/10001", "numpy"),  # under a high floor
+        ("int8.quant.truncating_average/stacked.qdq-symmetric/6000", "numpy"),  # in 22 values
+        ("precision.fixed_point/mobile.folded/5000", "numpy"),  # the same as a table
+        ("dump.after_activation/residual.folded/8000", "numpy"),  # under 16-bit weights
         ("precision.16_bit_sums/audio.folded/10000", "numpy"),
         ("scale.dropout_at_inference/audio.folded/11001", "numpy"),  # a gain, or a pool's divisor
         ("int8.weights.dense_transposed/separable.qdq-symmetric/10000", "numpy"),  # a flattened dump

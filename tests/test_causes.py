@@ -131,6 +131,14 @@ class TestAccepting:
         report = aligner.compare(tiny_ref, port(eps={"a": 1e-3, "down": 1e-3}), accept="norm@a")
         assert named(report) == [("down", "norm.eps", "proved")]
 
+    def test_the_node_inside_a_layer_names_it_too(self, tiny_ref):
+        report = aligner.compare(tiny_ref, port(eps={"a": 1e-3}), accept="norm.eps@a.bn/*")
+        assert report.verdict == "aligned"
+
+    def test_a_cause_that_accepts_nothing_is_noted(self, tiny_ref):
+        (note,) = aligner.compare(tiny_ref, port(eps={"a": 1e-3}), accept="norm.esp").notes
+        assert "norm.esp changes nothing" in note.message and "norm.eps@a" in note.message
+
     def test_a_new_fault_in_the_same_layer_still_shows(self, tiny_ref):
         report = aligner.compare(tiny_ref, port(eps={"a": 1e-3}, weights={"a": ohwi}), accept="norm.eps")
         assert named(report) == [("a", "weights.order", "proved")]

@@ -122,7 +122,7 @@ def outputs_left_over(site: Site) -> Iterator[Hypothesis]:
         for start, lanes in _remainders(size).items():
             message = f"The port computes {start} of {size} {what}, as a loop that steps by {lanes} would."
             for edit in _unwritten(site, partial(rewrite, start)):
-                yield Hypothesis(edit, message, port=start, reference=size, rare=True)
+                yield Hypothesis(edit, message, port=start, reference=size, rare=True, odd=not start)
 
 
 @cause("memory.remainder", LINEAR, "Finish the vector loop with a scalar one for what is left.")
@@ -147,7 +147,7 @@ def inputs_left_over(site: Site) -> Iterator[Hypothesis]:
             if what != "terms" or size - start > 1 or shape[1] > 1:  # else it is window.tap
                 message = f"The port sums {start} of {size} {what}, as a loop that steps by {lanes} would."
                 edit = site.node.reading(1, partial(rewrite, start))
-                yield Hypothesis(edit, message, port=start, reference=size, rare=True)
+                yield Hypothesis(edit, message, port=start, reference=size, rare=True, odd=not start)
 
 
 @cause("memory.first_row", _WRITERS, "Advance the output pointer from row to row.")

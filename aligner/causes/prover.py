@@ -23,7 +23,7 @@ _SLIGHT = ("norm", "bias", "activation", "padding", "precision", "quant")  # can
 
 def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
     seen = {name for name, _ in known}
-    if "norm.eps" in seen and (again := _folded_epsilon(evidence, budget, exactly=True)):
+    if "norm.eps" in seen and (again := _folded_epsilon(evidence, budget, True, exactly=True)):
         return again
     outcome = (
         search(evidence, budget, 0.85, known, slips=SLIPS) if evidence.segment else Outcome([], [], True)
@@ -92,7 +92,11 @@ def under_the_floor(
     if not first.convincing and first.best and _exact_in_steps(first.best):
         return explained_by([first], proved=False)
     if not first.convincing:
-        return _folded_epsilon(evidence, budget) if only != () or "norm.eps" in seen else None
+        return (
+            _folded_epsilon(evidence, budget, "norm.eps" in seen)
+            if only != () or "norm.eps" in seen
+            else None
+        )
     outcome = (
         first
         if (only is None and first.thorough) or not known.keys().isdisjoint(first.ties[0].candidate.keys)
@@ -122,14 +126,16 @@ def made_elsewhere(evidence: Evidence, budget: Budget, known: Known) -> Explanat
     return explained_by([replace(outcome, thorough=True)], proved)
 
 
-def _folded_epsilon(evidence: Evidence, budget: Budget, exactly: bool = False) -> Explanation | None:
+def _folded_epsilon(
+    evidence: Evidence, budget: Budget, expected: bool, exactly: bool = False
+) -> Explanation | None:
     """`exactly` is for a layer that fails: nothing may be left, and no norm be there for a proof."""
     nodes = evidence.segment.nodes if evidence.segment else ()
     if exactly and (
         any("Norm" in node.op for node in nodes) or evidence.port.shape != evidence.expected.shape
     ):
         return None
-    pattern = folded_epsilon(evidence, budget)
+    pattern = folded_epsilon(evidence, budget, expected)
     if not pattern or (exactly and not pattern.complete):
         return None
     return Explanation([pattern.mistake], pattern.error_after, complete=True)

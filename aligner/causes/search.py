@@ -145,7 +145,10 @@ class _Contest:
     @property
     def decided(self) -> bool:
         """Whether a particular mistake leads, so that no slip could stand against it."""
-        return any(match.healthy and not match.candidate.cause.fallback for match in self.matches)
+        return any(
+            match.healthy and not (match.candidate.cause.fallback or match.hypotheses[0].odd)
+            for match in self.matches
+        )
 
     def run(self) -> None:
         self._rivals_first()

@@ -225,7 +225,7 @@ class Bench:
 
     def _rounded(self, candidate: Candidate, params: Params, residual: Array) -> tuple[Params, Array]:
         """The fewest digits that fit as well: a person typed the value."""
-        enough = 1.1 * _norm(residual)
+        enough = max(1.1 * _norm(residual), self._quiet if self.evidence.exact else 0)
         for index, value in enumerate(params):
             for simple in dict.fromkeys([0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 6))]):
                 trial = (*params[:index], simple, *params[index + 1 :])

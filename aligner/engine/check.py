@@ -73,7 +73,7 @@ class Check:
         self, mistakes: Sequence[Mistake], options: Options, complete: bool, error_after: float | None = None
     ) -> None:
         """Make a finding of the mistakes that are not accepted. Only an explained error can be accepted."""
-        accepted = [m for m in mistakes if complete and options.accepts(m.cause, self.names)]
+        accepted = [m for m in mistakes if complete and options.accepts(m.cause, (*self.names, *m.nodes))]
         self.notes += [Note(f"Accepted: {m.message}", m.cause, self.names[0]) for m in accepted]
         rest = [mistake for mistake in mistakes if mistake not in accepted]
         if not rest:

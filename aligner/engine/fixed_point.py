@@ -17,9 +17,10 @@ from aligner.result import Mistake, Noise
 from aligner.trace.tensor import Array
 
 
-def saturation(noise: Noise) -> Mistake | None:
+def saturation(noise: Noise, too_small: float) -> Mistake | None:
     """A little is the price of a fine scale. So much that the layer's output is lost is a mistake."""
-    if noise.sqnr_db > 16 or "saturate" not in noise.reason:
+    ruinous = noise.sqnr_db <= 16 or (noise.saturated > 0.02 and too_small > 1.7)
+    if not ruinous or "saturate" not in noise.reason:
         return None
     message = f"This layer is computed rightly, but {noise.reason}."
     fix = "Give its output fewer fraction bits, or accept the cause."

@@ -7,6 +7,7 @@ from aligner.engine.scales import FITTED, GUESSED
 from aligner.result import Layer, Note
 
 _RANKED = 3
+_DROWNED = 10  # dB
 
 
 def integer_notes(layers: Sequence[Layer], rounding: Mapping[str, str]) -> Iterator[Note]:
@@ -38,6 +39,13 @@ def integer_notes(layers: Sequence[Layer], rounding: Mapping[str, str]) -> Itera
             "quant.scales",
         )
     noisy = sorted((layer for layer in layers if layer.noise and layer.status != "fault"), key=_sqnr)
+    if noisy and _sqnr(noisy[0]) < _DROWNED:
+        yield Note(
+            f"Quantising leaves little of {noisy[0].layer}, so this input checks little. "
+            "Does it have the range that the scales were chosen for?",
+            "input.hides",
+            noisy[0].layer,
+        )
     for rank, layer in enumerate(noisy[:_RANKED], 1):
         assert layer.noise
         yield Note(

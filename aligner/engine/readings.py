@@ -41,10 +41,15 @@ def reread(
         ):
             continue
         closer = errors[other] < (0.999 if later else 0.5) * as_it_lies
-        if closer or (
-            consumer_fails
-            and other.axes != pair.axes
-            and errors[other] < min(max(3, 1.5 * as_it_lies), 30 * as_it_lies)
+        habitual = replay.graph.attends and other.axes == BY_TOKEN != pair.axes and BY_TOKEN in habits
+        if (
+            closer
+            or habitual
+            or (
+                consumer_fails
+                and other.axes != pair.axes
+                and errors[other] < min(max(3, 1.5 * as_it_lies), 30 * as_it_lies)
+            )
         ):
             exact = _small(other, errors[other])
             retyped = (other.dtype, other.swapped) != (pair.dtype, pair.swapped)
@@ -59,6 +64,8 @@ def reread(
             usual = other.axes != pair.axes and (
                 other.axes in habits or (replay.graph.attends and other.axes == BY_TOKEN)
             )
+            if habitual and agrees is not False and errors[other] < as_it_lies:
+                return other
             if agrees or (
                 agrees is None
                 and exact

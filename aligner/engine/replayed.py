@@ -145,6 +145,10 @@ class Replayed(Scene):
         explanation = self.diagnosis.explain(check, evidence)
         if narrow := self._hidden_practice(explanation, evidence):
             self.practice = self.diagnosis.practice = Practice.of_weights(narrow)
+            for earlier in list(self.checks.values())[::-1]:
+                if earlier.finding and earlier.explanation and not earlier.explanation.shown:
+                    earlier.finding, earlier.status = None, "unchecked"
+                    self._settle(earlier)
             self._judge(check)
             return
         vanished = check.pair.fixed_point and check.weighted and not explanation.shown

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -18,7 +18,7 @@ from aligner.engine.sample import Compared
 from aligner.errors import AlignError
 from aligner.model.graph import Graph
 from aligner.model.node import INPUT
-from aligner.result import Layer, Note, Output, Report
+from aligner.result import Finding, Layer, Note, Output, Report
 from aligner.trace.tensor import Sample, Trace
 
 _SEVERITY = ("ok", "inherited", "unchecked", "fault")
@@ -66,7 +66,11 @@ class Tally:
         outputs = coverage.outputs_of(compared, self.ref, self.graph)
         self._score(compared, outputs)
         if not sample.complete or (self.port.stopped and index == self.port.count - 1):
-            last = f" Its last tap is {sample.tensors[-1].name}." if sample.tensors else ""
+            last = (
+                f" Its last tap is {sample.tensors[-1].name}."
+                if sample.tensors and "after tap" not in (self.port.stopped or "")
+                else ""
+            )
             self.gaps[
                 f"The port {self.port.stopped or f'never reached the end of sample {index}'}.{last}"
             ] = None
@@ -89,7 +93,12 @@ class Tally:
             verdict="diverged" if findings else "incomplete" if gaps else "aligned",
             findings=findings,
             layers=layers,
-            notes=(*self.notes, *integer_notes(layers, self.rounding), *(self.blind_spots or ())),
+            notes=(
+                *self.notes,
+                *integer_notes(layers, self.rounding),
+                *(self.blind_spots or ()),
+                *self._idle_accepts(findings),
+            ),
             gaps=gaps,
             outputs=tuple(self.outputs.values()),
             precision=self.precision,
@@ -98,6 +107,18 @@ class Tally:
             samples=self.samples,
             replayed=self.graph is not None,
         )
+
+    def _idle_accepts(self, findings: Sequence[Finding]) -> Iterator[Note]:
+        accepted = {note.cause or "" for note in self.notes if note.message.startswith("Accepted")}
+        for entry in self.options.accept if findings else ():
+            wanted = entry.partition("@")[0]
+            if not any(wanted in (cause, cause.partition(".")[0]) for cause in accepted):
+                found = ", ".join(
+                    dict.fromkeys(f"{finding.cause}@{finding.layer}" for finding in findings[:3])
+                )
+                yield Note(
+                    f"Accepting {entry} changes nothing: it fully explains no layer. The port has {found}."
+                )
 
     def _keep(self, layer: Layer) -> None:
         def badness(layer: Layer) -> tuple[int, float]:

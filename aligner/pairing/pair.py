@@ -162,7 +162,7 @@ def _orders(shape: Shape) -> Sequence[Axes]:
     orders = [(0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))] if rank > 2 else []
     if rank == 3 and shape[0] > 1:  # perhaps an image with no batch axis
         orders += [(1, 2, 0), (2, 0, 1)]
-    orders += [BY_TOKEN] if rank == 4 else []
+    orders[1:1] = [BY_TOKEN] if rank == 4 else []
     distinct: dict[Axes, Axes] = {}
     for axes in ((), *orders):
         distinct.setdefault(_long_axes(shape, axes), axes)

@@ -110,20 +110,28 @@ def best_pattern(evidence: Evidence, budget: Budget) -> Pattern | None:
     return _for_the_input(evidence, best) if evidence.op == INPUT else best and _within_reach(view, best)
 
 
-def folded_epsilon(evidence: Evidence, budget: Budget) -> Pattern | None:
-    """A pattern that whole channels share stands out of noise that hides each single value."""
+def folded_epsilon(evidence: Evidence, budget: Budget, expected: bool) -> Pattern | None:
+    """A pattern that whole channels share stands out of noise that hides each single value.
+
+    Fewer values will do where it is `expected`, since the port has the mistake elsewhere.
+    """
     if evidence.grid or evidence.expected.dtype.kind != "f" or evidence.expected.ndim < 3:
         return None
     with np.errstate(all="ignore"):
         pattern = gains.last_layer(View(evidence, budget))
     before = measure(evidence.port, evidence.expected).rel_l2
-    clear = pattern and pattern.mistake.cause == "norm.eps" and (pattern.error_after or 0) < 0.25 * before
+    clear = (
+        pattern
+        and pattern.mistake.cause == "norm.eps"
+        and pattern.mistake.nodes
+        and (pattern.error_after or 0) < 0.25 * before
+    )
     if clear and pattern and evidence.precision is not FLOAT32:  # rounded weights can make a slight gain
         clear = np.abs(np.subtract(pattern.mistake.params["port"], 1)).max() > evidence.precision.unit
     return (
         pattern
         if clear
-        and evidence.expected[0, 0].size >= (6 if evidence.exact else 30)
+        and evidence.expected[0, 0].size >= (6 if expected and evidence.exact else 30)
         and evidence.expected.shape[1] >= 8
         else None
     )
