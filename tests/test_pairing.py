@@ -8,7 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 import aligner
 from aligner import api
 from aligner.engine.options import Options
-from aligner.trace.tensor import Tensor, Trace
+from aligner.trace.tensor import Quant, Tensor, Trace
 
 RNG = np.random.default_rng(7)
 X = RNG.normal(size=(1, 6, 9, 9)).astype("f4")
@@ -351,3 +351,14 @@ def test_layers_that_a_fault_has_killed_are_not_copies_of_each_other(ref):
     values = {name: np.zeros_like(v) for name, v in port().items()}
     report = judged(ref, numbered(values, FUSED))
     assert (pairs(report), faults(report)) == (truth(FUSED), {"stem_act"})
+
+
+def test_a_shift_of_eight_bits_is_not_taken_for_swapped_bytes(ref):
+    def causes(steps):
+        dump = Tensor.of("stem_act", steps, quant=Quant((2.0**-12,), (0,)))
+        return [finding.cause for finding in aligner.compare(ref, Trace.of("out", [dump])).findings]
+
+    steps = np.rint(port()["stem_act"] * 2**12).astype(np.int16)
+    assert causes(steps.byteswap()) == ["dump.byte_order"]
+    (cause,) = causes((steps + 128) >> 8)
+    assert cause.startswith(("quant.", "scale."))

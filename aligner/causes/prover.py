@@ -23,7 +23,7 @@ _SLIGHT = ("norm", "bias", "activation", "padding", "precision", "quant")  # can
 
 def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
     seen = {name for name, _ in known}
-    if "norm.eps" in seen and (again := _folded_epsilon(evidence, budget, True, exactly=True)):
+    if "norm.eps" in seen and (again := _folded_epsilon(evidence, budget, expected=True, exactly=True)):
         return again
     outcome = (
         search(evidence, budget, 0.85, known, slips=SLIPS) if evidence.segment else Outcome([], [], True)
@@ -92,11 +92,8 @@ def under_the_floor(
     if not first.convincing and first.best and _exact_in_steps(first.best):
         return explained_by([first], proved=False)
     if not first.convincing:
-        return (
-            _folded_epsilon(evidence, budget, "norm.eps" in seen)
-            if only != () or "norm.eps" in seen
-            else None
-        )
+        expected = "norm.eps" in seen
+        return _folded_epsilon(evidence, budget, expected) if expected or only != () else None
     outcome = (
         first
         if (only is None and first.thorough) or not known.keys().isdisjoint(first.ties[0].candidate.keys)

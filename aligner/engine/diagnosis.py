@@ -58,8 +58,13 @@ class Diagnosis:
         )
         return made_elsewhere(evidence, budget, self._known)
 
-    def suspect(self, check: Check, evidence: Evidence, only: Container[str] | None) -> Explanation | None:
-        """For a layer that passes: a mistake that is proved although its error lies under the floor."""
+    def suspect(
+        self, check: Check, evidence: Evidence, only: Container[str] | None, odd_one: bool = False
+    ) -> Explanation | None:
+        """For a layer that passes: a mistake that is proved although its error lies under the floor.
+
+        The `odd_one` among bit-exact layers of its kind gets more time.
+        """
         from aligner.causes.budget import Budget
         from aligner.causes.prover import under_the_floor
 
@@ -67,7 +72,7 @@ class Diagnosis:
             return None
         only = only if self._suspicion > 0 else ()
         budget = Budget(
-            max(self._suspicion, _LEAST_SHARE * self.options.budget),
+            max(self._suspicion, (1 if odd_one and only is None else _LEAST_SHARE) * self.options.budget),
             f"Looking closer at {check.names[0]}",
             self.progress,
         )

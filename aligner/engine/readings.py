@@ -111,7 +111,7 @@ def _same_bytes(pair: Pair, garbled: bool) -> Iterator[Pair]:
     typed = [pair]
     if garbled:
         typed += [replace(pair, dtype=_SAME_SIZE[pair.dtype])] if pair.dtype in _SAME_SIZE else []
-        typed += [replace(pair, swapped=True)] if itemsize(pair.dtype) > 1 else []
+        typed += [replace(pair, swapped=True)] if itemsize(pair.dtype) > 1 and not _tiny(pair) else []
         half = replace(pair.tensor, nbytes=pair.tensor.nbytes // 2)
         halves = ("float16", "bfloat16") if pair.tensor.dtype == "float32" else ()
         typed += [replace(pair, tensor=half, dtype=dtype) for dtype in halves]
@@ -119,6 +119,14 @@ def _same_bytes(pair: Pair, garbled: bool) -> Iterator[Pair]:
         yield from (
             replace(other, axes=axes) for axes in pair.orders() if other is not pair or axes != pair.axes
         )
+
+
+def _tiny(pair: Pair) -> bool:
+    """Whether it holds fixed-point numbers of one byte each, whose swapping is only another scale."""
+    if not pair.fixed_point:
+        return False
+    stored = pair.tensor.values(pair.dtype)
+    return bool(stored.min(initial=0) >= -128 and stored.max(initial=0) < 128)
 
 
 def _errors(replay: Replay, pair: Pair, noise: float) -> dict[Pair, float]:

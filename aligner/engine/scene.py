@@ -146,14 +146,13 @@ class Scene:
         gains = [m for m in mistakes if m.cause.startswith(("scale.", "quant.shift", "quant.add_scales"))]
         ceilings = [m for m in mistakes if m.cause == "activation.ceiling"]
         found = {other.finding.cause for other in self.checks.values() if other.finding}
-        halved = (explanation.error_after or 0) < 0.6 * check.error or mistakes[
-            0
-        ].cause == "quant.accumulator"
-        clear = explanation.shown or (mistakes[0].nodes and mistakes[0].cause in found and halved)
+        first = mistakes[0]
+        halved = (explanation.error_after or 0) < 0.6 * check.error or first.cause == "quant.accumulator"
+        clear = explanation.shown or (first.nodes and first.cause in found and halved)
         fitted = any(matched.endswith((GUESSED, FITTED)) for matched in scales)
-        if doubtful and ((guessed and gains) or mistakes[0] in ceilings or not clear):
+        if doubtful and ((guessed and gains) or first in ceilings or not clear):
             return []
-        if fitted and self.tainted(check) and mistakes[0].cause == "scale.constant":
+        if fitted and self.tainted(check) and first.cause == "scale.constant":
             return []  # the scale of the faulty layer before it may be off by as much
         unsure = ceilings + gains * fitted
         if any("name" not in matched and not matched.startswith(BY_MAP) for matched in guessed):

@@ -66,14 +66,10 @@ class Tally:
         outputs = coverage.outputs_of(compared, self.ref, self.graph)
         self._score(compared, outputs)
         if not sample.complete or (self.port.stopped and index == self.port.count - 1):
-            last = (
-                f" Its last tap is {sample.tensors[-1].name}."
-                if sample.tensors and "after tap" not in (self.port.stopped or "")
-                else ""
-            )
-            self.gaps[
-                f"The port {self.port.stopped or f'never reached the end of sample {index}'}.{last}"
-            ] = None
+            stopped = self.port.stopped or f"never reached the end of sample {index}"
+            unsaid = sample.tensors and "after tap" not in stopped
+            last = f" Its last tap is {sample.tensors[-1].name}." if unsaid else ""
+            self.gaps[f"The port {stopped}.{last}"] = None
         elif not self.options.layers:
             self.gaps.update(dict.fromkeys(coverage.missing_outputs(compared, outputs, self.port)))
 

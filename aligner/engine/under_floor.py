@@ -75,7 +75,9 @@ def _in_steps(scene: Scene, check: Check, afresh: bool) -> None:
         return
     elif not any(node.op in integer.TABLES for node in segment.nodes) or len(roundings(segment)) > 1:
         only = () if not afresh else None if scene.has_rules(segment) else ("quant.truncation",)
-        scene.blame(check, segment, scene.diagnosis.suspect(check, scene.evidence(check, segment), only))
+        odd_one = any(other.rule and other.op == check.op for other in scene.checks.values())
+        found = scene.diagnosis.suspect(check, scene.evidence(check, segment), only, odd_one)
+        scene.blame(check, segment, found)
 
 
 def _in_fixed_point(scene: Scene, check: Check) -> None:
@@ -85,8 +87,6 @@ def _in_fixed_point(scene: Scene, check: Check) -> None:
         check.noise = fixed_point.noise(port, unclipped, grid)
         too_small = float(np.abs(unclipped).max(initial=0)) / (grid.step * np.ptp(grid.limits) / 2)
         biased = fixed_point.truncation(port, segment.output, grid) if check.weighted else None
-        if (
-            mistake := (None if scene.tainted(check) else fixed_point.saturation(check.noise, too_small))
-            or biased
-        ):
+        clipped = None if scene.tainted(check) else fixed_point.saturation(check.noise, too_small)
+        if mistake := clipped or biased:
             check.blame([mistake], scene.options, complete=True)

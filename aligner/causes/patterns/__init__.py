@@ -120,21 +120,14 @@ def folded_epsilon(evidence: Evidence, budget: Budget, expected: bool) -> Patter
     with np.errstate(all="ignore"):
         pattern = gains.last_layer(View(evidence, budget))
     before = measure(evidence.port, evidence.expected).rel_l2
-    clear = (
-        pattern
-        and pattern.mistake.cause == "norm.eps"
-        and pattern.mistake.nodes
-        and (pattern.error_after or 0) < 0.25 * before
-    )
-    if clear and pattern and evidence.precision is not FLOAT32:  # rounded weights can make a slight gain
+    if not pattern or pattern.mistake.cause != "norm.eps" or not pattern.mistake.nodes:
+        return None
+    clear = (pattern.error_after or 0) < 0.25 * before
+    if clear and evidence.precision is not FLOAT32:  # rounded weights can make a slight gain
         clear = np.abs(np.subtract(pattern.mistake.params["port"], 1)).max() > evidence.precision.unit
-    return (
-        pattern
-        if clear
-        and evidence.expected[0, 0].size >= (6 if expected and evidence.exact else 30)
-        and evidence.expected.shape[1] >= 8
-        else None
-    )
+    fewest = 6 if expected and evidence.exact else 30
+    enough = evidence.expected[0, 0].size >= fewest and evidence.expected.shape[1] >= 8
+    return pattern if clear and enough else None
 
 
 def unexplained(evidence: Evidence) -> Mistake:
