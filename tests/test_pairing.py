@@ -362,3 +362,14 @@ def test_a_shift_of_eight_bits_is_not_taken_for_swapped_bytes(ref):
     assert causes(steps.byteswap()) == ["dump.byte_order"]
     (cause,) = causes((steps + 128) >> 8)
     assert cause.startswith(("quant.", "scale."))
+
+
+def test_floats_whose_swapped_bytes_are_zeros_prove_no_byte_order(tmp_path):
+    x = -np.arange(1, 9, dtype="f4")[None]
+    ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, x.shape)] for name in "xy")
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "relu", *ends)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    onnx.save(model, tmp_path / "relu.onnx")
+    aligner.record(tmp_path / "relu.onnx", x, tmp_path / "ref")
+    (finding,) = aligner.compare(tmp_path / "ref", {"y": x}).findings
+    assert finding.cause == "activation.missing"

@@ -147,7 +147,7 @@ def _errors(replay: Replay, pair: Pair, noise: float) -> dict[Pair, float]:
     errors = {pair: measure(port, expected).rms}
     if _small(pair, errors[pair] / size):
         return {pair: 0.0}
-    garbled = errors[pair] > 0.3 * size
+    garbled = errors[pair] > 0.3 * size and rms(expected) > 0  # many floats read as zeros in another type
     errors |= {other: measure(other.values(), expected).rms for other in _same_bytes(pair, garbled)}
     # Run on from the expected value, not from the dump.
     onward = replay.moved(
