@@ -69,11 +69,15 @@ class Check:
     def conclude(self, status: Status, detail: str = "") -> None:
         self.status, self.detail = status, detail
 
+    def accepts(self, mistake: Mistake, options: Options) -> bool:
+        """Whether the user accepts it here, by the layer's name or that of a node inside it."""
+        return options.accepts(mistake.cause, (*self.names, *mistake.nodes))
+
     def blame(
         self, mistakes: Sequence[Mistake], options: Options, complete: bool, error_after: float | None = None
     ) -> None:
         """Make a finding of the mistakes that are not accepted. Only an explained error can be accepted."""
-        accepted = [m for m in mistakes if complete and options.accepts(m.cause, (*self.names, *m.nodes))]
+        accepted = [m for m in mistakes if complete and self.accepts(m, options)]
         self.notes += [Note(f"Accepted: {m.message}", m.cause, self.names[0]) for m in accepted]
         rest = [mistake for mistake in mistakes if mistake not in accepted]
         if not rest:

@@ -97,10 +97,7 @@ class Diagnosis:
         self._known |= explanation.shown | {
             (m.cause, ""): () for m in explanation.mistakes if explanation.complete
         }
-        if not all(
-            self.options.accepts(mistake.cause, (*check.names, *mistake.nodes))
-            for mistake in explanation.mistakes
-        ):
+        if not all(check.accepts(mistake, self.options) for mistake in explanation.mistakes):
             self._asked[layer] += 1
         if not explanation.edits:
             # Fifty layers that nothing explains must not take fifty times as long as one.

@@ -12,7 +12,7 @@ from aligner.judge.metrics import measure, rms
 from aligner.judge.precision import precision_of
 from aligner.model.node import ACTIVATIONS, COPIES, INPUT, POINTWISE
 from aligner.model.operators import ReplayError
-from aligner.pairing.outcome import BY_MAP
+from aligner.pairing.outcome import inferred
 from aligner.pairing.pair import BY_TOKEN, Axes, Pair
 from aligner.result import Mistake, Note
 from aligner.trace.tensor import Tensor, itemsize
@@ -78,7 +78,7 @@ def reread(
 def remark(old: Pair, new: Pair) -> Note | Mistake | None:
     """What the user should hear of a dump that had to be read another way."""
     layer = old.tensor.name
-    if new.name != old.name and "name" not in old.matched and not old.matched.startswith(BY_MAP):
+    if new.name != old.name and inferred(old.matched):
         return None  # nobody had said which it is
     if new.name != old.name:
         message = (
@@ -143,11 +143,12 @@ def _errors(replay: Replay, pair: Pair, noise: float) -> dict[Pair, float]:
             other: measure(level(other.values()), level(expected)).rel_l2
             for other in (pair, *_same_bytes(pair, False))
         }
-    port, size = replay.read(pair), rms(expected) or 1.0
+    port, signal = replay.read(pair), rms(expected)
+    size = signal or 1.0
     errors = {pair: measure(port, expected).rms}
     if _small(pair, errors[pair] / size):
         return {pair: 0.0}
-    garbled = errors[pair] > 0.3 * size and rms(expected) > 0  # many floats read as zeros in another type
+    garbled = errors[pair] > 0.3 * size and signal > 0  # many floats read as zeros in another type
     errors |= {other: measure(other.values(), expected).rms for other in _same_bytes(pair, garbled)}
     # Run on from the expected value, not from the dump.
     onward = replay.moved(

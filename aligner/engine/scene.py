@@ -22,7 +22,7 @@ from aligner.judge.verdict import floor_of
 from aligner.model import integer
 from aligner.model.node import LINEAR, RECURRENT, Node
 from aligner.model.segment import Segment
-from aligner.pairing.outcome import BY_MAP
+from aligner.pairing.outcome import inferred
 from aligner.result import Mistake
 from aligner.trace.tensor import Array
 
@@ -155,7 +155,7 @@ class Scene:
         if fitted and self.tainted(check) and first.cause == "scale.constant":
             return []  # the scale of the faulty layer before it may be off by as much
         unsure = ceilings + gains * fitted
-        if any("name" not in matched and not matched.startswith(BY_MAP) for matched in guessed):
+        if any(map(inferred, guessed)):
             unsure = mistakes  # neither the layer nor its scale is known
         return [
             structs.replace(m, confidence="likely") if m in unsure and m.confidence == "proved" else m

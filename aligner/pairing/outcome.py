@@ -51,3 +51,8 @@ def same_bytes(first: Tensor, second: Tensor) -> bool:
     return first.nbytes == second.nbytes and np.array_equal(
         first.fetch(0, first.nbytes), second.fetch(0, second.nbytes)
     )
+
+
+def inferred(matched: str) -> bool:
+    """Whether neither a name nor the user's map said which layer a dump is."""
+    return "name" not in matched and not matched.startswith(BY_MAP)
