@@ -59,7 +59,7 @@ def _name(site: Site) -> str:
 def missing(site: Site) -> Iterator[Hypothesis]:
     right = "softmax" if site.node.op == "Softmax" else _name(site)
     edit = site.node.becoming("Identity")
-    yield Hypothesis(edit, f"The port leaves out the {right}.", port="none", reference=right)
+    yield Hypothesis(edit, f"The port leaves out the {right}.", port="none", reference=right, rule=right)
 
 
 @cause("activation.extra", None, "Apply no activation here.")
@@ -155,7 +155,8 @@ def lookup_table(site: Site) -> Iterator[Hypothesis]:
         return np.where(np.abs(x) < 8, inside, standard(node, x, *rest)).astype(x.dtype)
 
     smooth = site.node.op not in ("Relu", "Clip", "LeakyRelu", "PRelu") and not site.node.quant
-    for step in (2.0**-bits for bits in range(8)) if smooth and site.evidence.slight else ():
+    last = site.node.output == site.segment.target
+    for step in (2.0**-bits for bits in range(8)) if smooth and (last or site.evidence.slight) else ():
         for how, to_whole in {
             "the nearest entry of": np.rint,
             "the entry below in": np.floor,

@@ -1,7 +1,7 @@
 """Mistakes in attention: scores, masks, rotary positions, shared heads, and the order of Q, K and V."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,7 @@ from aligner.causes.catalogue import Fitted, Hypothesis, cause
 from aligner.causes.site import Site
 from aligner.judge.levelling import MASKED
 from aligner.model.folding import Linear
-from aligner.model.node import Node, always
+from aligner.model.node import Node, Rewrite, always
 from aligner.model.sequence_kernels import paired
 from aligner.trace.tensor import Array
 
@@ -199,15 +199,22 @@ def scores_transposed(site: Site) -> Iterator[Hypothesis]:
 @cause("attention.qkv", ("MatMul", "Gemm"), _QKV_FIX)
 def fused_projection_order(site: Site) -> Iterator[Hypothesis]:
     """One product makes all three, and the port cuts it up in another order."""
-    layer = site.linear
-    if not layer or layer.weights.ndim != 2 or layer.gain.size != 3 * layer.weights.shape[1 - layer.out_axis]:
-        return
-    for order in list(itertools.permutations(range(3)))[1:]:
+    for order in list(itertools.permutations(range(3)))[1:] if site.projects_all_three else ():
         edit = site.biased.writing(partial(_thirds, order))
         port = "".join("QKV"[index] for index in order)
         yield Hypothesis(
             edit, f"The port takes the projection's thirds as {port}.", port=port, reference="QKV", rule=port
         )
+
+
+def in_thirds(rewrite: Rewrite, parts: Container[int], axis: int = -1) -> Rewrite:
+    """A port cuts a fused projection into Q, K and V, and can get each of them wrong by itself."""
+
+    def apart(values: Array) -> Array:
+        thirds = enumerate(np.split(values, 3, axis))
+        return np.concatenate([rewrite(third) if index in parts else third for index, third in thirds], axis)
+
+    return apart
 
 
 def _thirds(order: tuple[int, ...], y: Array) -> Array:

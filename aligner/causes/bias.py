@@ -1,14 +1,13 @@
 """Mistakes in a layer's bias, folded or not."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
+from aligner.causes.attention import in_thirds
 from aligner.causes.catalogue import Hypothesis, cause
 from aligner.causes.site import Site
 from aligner.model.node import LINEAR, Rewrite, always
-from aligner.trace.tensor import Array
 
 _BIASED = (*LINEAR, "BatchNormalization", "Add", "LayerNormalization", "InstanceNormalization")
 
@@ -27,17 +26,10 @@ def _rewritten(
     if node.has_input(index) and site.is_constant(node.inputs[index]) and np.size(site.inputs[index]) > 1:
         edits[node.op] = [node.reading(index, rewrite)]
         if site.graph.attends and site.inputs[index].size % 3 == 0 and site.feeds_attention:
-            edits |= {"QKV"[part]: [node.reading(index, partial(_third, rewrite, part))] for part in range(3)}
+            edits |= {"QKV"[part]: [node.reading(index, in_thirds(rewrite, [part]))] for part in range(3)}
     for rule, edit in edits.items():
         rules = [rule, "folded"] if site.linear and not site.linear.norm else [rule]
         yield Hypothesis(edit, message, port=port, reference="added once", rule=rules, rare=rare)
-
-
-def _third(rewrite: Rewrite, part: int, bias: Array) -> Array:
-    """A port cuts a fused projection into Q, K and V, and can get just one of them wrong."""
-    return np.concatenate(
-        [rewrite(third) if index == part else third for index, third in enumerate(np.split(bias, 3, -1))], -1
-    )
 
 
 @cause("bias.missing", _BIASED, "Add the bias. After folding BatchNorm, every convolution has one.")

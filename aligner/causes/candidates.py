@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
-
-import numpy as np
 
 from aligner.causes.catalogue import CAUSES, Cause, Fitted, Hypothesis
 from aligner.causes.integers import with_folded_zero_point
 from aligner.causes.site import Site
 from aligner.judge.evidence import Evidence
-from aligner.model.graph import Graph
 from aligner.model.node import LINEAR
 from aligner.model.operators import ReplayError
 
@@ -109,37 +106,10 @@ def candidates(evidence: Evidence, causes: Sequence[Cause] = CAUSES) -> list[Can
         for (_, rule, _), members in reversed(by_rule.items())
         if len(members) > 1
     }
-    turns: dict[str, int] = defaultdict(int)
-
-    def turn(group: Candidate) -> int:
-        """Each cause's first rule comes before any cause's second."""
-        turns[group.cause.name] += 1
-        return turns[group.cause.name]
-
     assert evidence.graph
-    position, grouped = evidence.graph.position, dict.fromkeys(reversed(groups.values()))
-    ordered = [
-        *sorted((group for group in grouped if not group.example.rare), key=turn),
-        *(single for single in singles if single.example.nodes[0].op == "Input"),
-        *sorted((group for group in grouped if group.example.rare), key=turn),
-    ]
-    ordered += sorted(singles, key=lambda single: -min(position.get(place, 0) for place in single.places))
-    return sorted(dict.fromkeys(ordered), key=lambda candidate: candidate.rare)
-
-
-def by_turns(waiting: Iterable[Candidate], graph: Graph) -> list[Candidate]:
-    """Each cause gets an equal share of the work at each node, however many costly variants it has."""
-    spent: dict[tuple[Cause, frozenset[str]], float] = defaultdict(float)
-
-    def due(candidate: Candidate) -> float:
-        node = candidate.example.nodes[0]
-        rewritten = node.op in LINEAR and any(index == 1 for index, _ in node.reads)
-        work = 1 + np.size(graph.constants.get(node.inputs[1], ())) / 1e5 if rewritten else 1
-        turn = candidate.cause, candidate.places
-        spent[turn] += work * (1 if candidate.cause.listed else 12 if candidate.example.rare else 3)
-        return spent[turn]
-
-    return sorted(waiting, key=due)
+    position = evidence.graph.position
+    singles.sort(key=lambda single: -min(position.get(place, 0) for place in single.places))
+    return sorted([*reversed(groups.values()), *singles], key=lambda candidate: candidate.example.rare)
 
 
 def _proposed(evidence: Evidence, causes: Sequence[Cause]) -> Iterator[Candidate]:

@@ -12,12 +12,14 @@ from aligner.causes.norm import SELF_NORMS
 from aligner.causes.residual import relu
 from aligner.causes.site import Site
 from aligner.model.node import LINEAR, Node, Rewrite, RowWise, always
-from aligner.model.window import POOLS
+from aligner.model.segment import Segment
+from aligner.model.window import POOLS, WINDOWED
 from aligner.trace.tensor import Array
 
 _LAYERS = (*LINEAR, *POOLS, "GlobalAveragePool", "ReduceMean")
 _WRITERS = (*_LAYERS, *SELF_NORMS, "Resize", "Concat")
 _LANES = (2, 4, 8, 16, 32)
+_MOST_STEPS = 256  # rows or positions that are computed one after another
 
 
 @cause("memory.uncleared", _LAYERS, "Set the output to zero, or to the bias, before summing into it.")
@@ -69,6 +71,36 @@ def changed_input(site: Site) -> Iterator[Hypothesis]:
         )
     message = "A ReLU changed this layer's input in place, after it was dumped."
     yield Hypothesis(site.node.reading(0, relu), message, port="rectified", reference=name, rare=True)
+
+
+@cause("memory.aliasing", WINDOWED, "Give this layer an output buffer that does not overlap its input.")
+def in_place(site: Site) -> Iterator[Hypothesis]:
+    """The output goes into the input's own buffer, so later windows see earlier results."""
+    window = site.window
+    if site.x.shape != site.y.shape or max(window.before) < 1 or max(window.strides) > 1:
+        return
+
+    def overwriting(end: Node, axes: int, _: Array) -> Array:
+        x, chain = site.x.copy(), [site.node]
+        while chain[-1] is not end:
+            chain += site.segment.readers(chain[-1].output)
+        for at in np.ndindex(window.size[:axes]):
+            part, pads = window.around([slice(n, n + 1) for n in at])
+            piece = site.node.with_attrs(pads=pads, auto_pad="NOTSET", ceil_mode=None)
+            feeds = {**site.segment.values, site.node.inputs[0]: x[:, :, *part]}
+            y = Segment([piece, *chain[1:]], feeds, end.output).output
+            x[:, :, *(slice(n, n + 1) for n in at)] = y
+        return x
+
+    for axes in dict.fromkeys((1, len(window.size))):
+        unit = "position" if axes == len(window.size) else "row"
+        message = f"This layer writes each {unit} of its output over its input, which later {unit}s read."
+        for end in dict.fromkeys((site.end, site.biased, site.node)):
+            if math.prod(window.size[:axes]) <= _MOST_STEPS:
+                edit = end.writing(partial(overwriting, end, axes))
+                yield Hypothesis(
+                    edit, message, port=f"in place, by {unit}", reference="two buffers", rare=True
+                )
 
 
 def _zeroed(axis: int, start: int, x: Array) -> Array:
@@ -144,10 +176,14 @@ def inputs_left_over(site: Site) -> Iterator[Hypothesis]:
         cuts.append(("terms", layer.weights[0].size, cut_terms))
     for what, size, rewrite in cuts:
         for start, lanes in _remainders(size).items():
+            one_tap = what == "terms" and size - start == shape[1] and site.evidence.channel_last
             if what != "terms" or size - start > 1 or shape[1] > 1:  # else it is window.tap
                 message = f"The port sums {start} of {size} {what}, as a loop that steps by {lanes} would."
                 edit = site.node.reading(1, partial(rewrite, start))
-                yield Hypothesis(edit, message, port=start, reference=size, rare=True, odd=not start)
+                rules = [f"{what} by {n}" for n in _LANES if size - size % n == start]
+                yield Hypothesis(
+                    edit, message, port=start, reference=size, rule=rules, rare=True, odd=one_tap or not start
+                )
 
 
 @cause("memory.first_row", _WRITERS, "Advance the output pointer from row to row.")

@@ -10,6 +10,7 @@ from aligner.causes.catalogue import Hypothesis, cause
 from aligner.causes.norm import SELF_NORMS, normalise
 from aligner.causes.site import Site
 from aligner.judge.precision import BFLOAT16, FLOAT16, Precision, keep_bits
+from aligner.model.integer import TABLES
 from aligner.model.node import LINEAR, Node, Rewrite
 from aligner.model.operators import per_channel
 from aligner.model.window import Window
@@ -86,7 +87,8 @@ def rounded_to_steps(site: Site) -> Iterator[Hypothesis]:
     for bits, to_whole in product(range(9), (np.rint, np.floor)) if hidden else ():
         edit = site.biased.writing(partial(cut, 2.0**-bits, to_whole), separable=True)
         message = f"The port's values are cut to steps of {2.0**-bits:g}."
-        yield Hypothesis(edit, message, port=2.0**-bits, reference=0, rare=True, rough=True)
+        table = to_whole is np.floor and site.end.op in TABLES
+        yield Hypothesis(edit, message, port=2.0**-bits, reference=0, rare=True, rough=True, odd=table)
 
 
 @cause("precision.sums", LINEAR, "Sum in float32, or accept the cause.")

@@ -6,13 +6,15 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import islice
 
 import numpy as np
 
 from aligner.causes.budget import Budget
-from aligner.causes.candidates import Candidate, Key, Params, by_turns, candidates
+from aligner.causes.candidates import Candidate, Key, Params, candidates
 from aligner.causes.catalogue import CAUSES, Cause
 from aligner.causes.trial import Bench, Trial
+from aligner.causes.turns import Turns
 from aligner.judge.evidence import Evidence
 from aligner.model.node import LINEAR, POINTWISE
 from aligner.model.segment import Segment
@@ -106,13 +108,12 @@ def search(
     repeated = [cause for cause in slips if any(name == cause.name for name, _ in known)]
     if trial := _made_before(bench, [*listed, *candidates(evidence, repeated)], known, budget, 0.3 * share):
         return Outcome([trial], [trial], thorough=True, known=known)
-    contest = _Contest(bench, budget, share, deque(candidate for candidate in listed if not candidate.rare))
+    contest = _Contest(bench, budget, share, turns := Turns(evidence.graph, evidence.name))
     rare = [candidate for candidate in listed if candidate.rare]
-    contest.run()
+    contest.run(turns.common(listed))
     if not contest.decided and budget.within(share / 3):  # else their turn would never come
         rare += candidates(evidence, slips)
-    contest.queue += by_turns(rare, evidence.graph)
-    contest.run()
+    contest.run(turns.of(rare))
     return Outcome(contest.trials, contest.matches, not contest.queue or contest.settled(), known)
 
 
@@ -136,7 +137,9 @@ class _Contest:
     bench: Bench
     budget: Budget
     share: float
-    queue: deque[Candidate]
+    turns: Turns
+    queue: deque[Candidate] = field(default_factory=deque)
+    """The next to be tried. Once there is a match it holds all that are left, its rivals first."""
     trials: list[Trial] = field(default_factory=list)
     matches: list[Trial] = field(default_factory=list)
     """The leader first."""
@@ -150,17 +153,19 @@ class _Contest:
             for match in self.matches
         )
 
-    def run(self) -> None:
-        self._rivals_first()
-        for tried, passed in in_parallel(lambda item: _checked(*item), self._pending()):
-            self.trials += [tried] if tried else []
+    def run(self, more: Iterator[Candidate]) -> None:
+        self._rivals_first(more)
+        for tried, passed in in_parallel(lambda item: _checked(*item), self._pending(more)):
+            if tried:
+                self.trials.append(tried)
+                self.turns.seen(tried.candidate, tried.effect)
             if tried and passed:
                 self.matches.append(tried)
                 self.matches.sort(key=lambda match: not match.healthy)
                 if self.matches[0] is tried:
                     self.bench = Bench(self.bench.evidence, tight=True) if tried.healthy else self.bench
                     self.neighbours = _around(self.bench.segment, tried.candidate.places)
-                self._rivals_first()
+                self._rivals_first(more)
 
     def settled(self) -> bool:
         """An error that falls a hundredfold in many values is not also made by a mistake somewhere else."""
@@ -168,16 +173,20 @@ class _Contest:
         strong = leader and leader.drop > 100 and leader.healthy and self.bench.evidence.port.size >= 10
         return bool(strong) and not self._is_near(self.queue[0]) and self.budget.spent > _AMPLE
 
-    def _pending(self) -> Iterator[tuple[Bench, Candidate]]:
-        while self.queue and not self.settled():
+    def _pending(self, more: Iterator[Candidate]) -> Iterator[tuple[Bench, Candidate]]:
+        while True:
+            self.queue += islice(more, not self.queue)
+            if not self.queue or self.settled():
+                return
             if not self.budget.within(self.share + 0.5 * self._is_near(self.queue[0])):
-                break
+                return
             yield self.bench, self.queue.popleft()
 
-    def _rivals_first(self) -> None:
-        decided = self.decided
-        waiting = [candidate for candidate in self.queue if candidate.cause.listed or not decided]
-        self.queue = deque(sorted(waiting, key=lambda candidate: not self._is_near(candidate)))
+    def _rivals_first(self, more: Iterator[Candidate]) -> None:
+        if self.matches:
+            decided = self.decided
+            waiting = [other for other in (*self.queue, *more) if other.cause.listed or not decided]
+            self.queue = deque(sorted(waiting, key=lambda candidate: not self._is_near(candidate)))
 
     def _is_near(self, candidate: Candidate) -> bool:
         if not self.matches:

@@ -110,6 +110,12 @@ class Site:
                 names += reader.outputs
         return False
 
+    @cached_property
+    def projects_all_three(self) -> bool:
+        """Whether this one product makes Q, K and V."""
+        shape = self.linear.weights.shape if self.linear else ()
+        return bool(self.linear and len(shape) == 2 and self.linear.gain.size == 3 * min(shape))
+
     def remembered(self, make: Callable[[Site], T]) -> T:
         """`make(self)`, worked out once for all the causes that need it."""
         if make not in self._memory:

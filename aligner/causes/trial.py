@@ -36,6 +36,8 @@ class Trial:
     """The share of the error that is left, in the channels that were looked at."""
     mended: float
     """The share of their wrong elements that came right."""
+    effect: float = 1.0
+    """The size of the change that it makes there, as a multiple of the error."""
 
     @cached_property
     def hypotheses(self) -> list[Hypothesis]:
@@ -152,7 +154,8 @@ class Bench:
         if left < 1.5 and not self.resized:
             change = np.count_nonzero(self._wrong) - np.count_nonzero(np.abs(residual) > self._small)
             mended = int(change) / max(int(np.count_nonzero(self._wrong)), 1)
-        return Trial(self, candidate, params, left, mended)
+        effect = 1.0 if self.resized else _norm(self._error - residual) / self._size
+        return Trial(self, candidate, params, left, mended, effect)
 
     def left_by(self, candidate: Candidate, params: Params) -> float:
         residual = self._residual(candidate, params)

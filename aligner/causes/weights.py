@@ -2,15 +2,17 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from functools import cache, partial
 
 import numpy as np
 
+from aligner.causes.attention import in_thirds
 from aligner.causes.catalogue import Hypothesis, cause
 from aligner.causes.site import Site
 from aligner.model.folding import Linear
-from aligner.model.node import LINEAR, RowWise, always
+from aligner.model.node import LINEAR, Node, RowWise, always
 from aligner.trace.tensor import Array, Shape
 
 Order = tuple[int, ...]
@@ -76,6 +78,11 @@ def axis_order(site: Site) -> Iterator[Hypothesis]:
         if layer.norm and not held[0] == taken[0] == "O":
             yield hypothesis(layer.with_folded(rewrite), rule=folded)
             yield hypothesis(site.node.reading(1, rewrite), rule=unfolded)
+        elif site.projects_all_three:
+            yield hypothesis(site.node.reading(1, rewrite), rule=folded)
+            for parts in ([0, 1, 2], [0], [1], [2]):
+                edit = site.node.reading(1, in_thirds(rewrite, parts, layer.out_axis))
+                yield hypothesis(edit, rule=unfolded if parts[1:] else None, rare=True)
         else:
             yield hypothesis(site.node.reading(1, rewrite), rule=folded + unfolded)
 
@@ -149,7 +156,13 @@ def another_layers(site: Site) -> Iterator[Hypothesis]:
     layer, graph = site.linear, site.graph
     if not layer:
         return
-    shape, here = layer.weights.shape, graph.position[site.node.output]
+    shape = layer.weights.shape
+
+    def distance(node: Node) -> tuple[bool, int]:
+        """Layers that are named alike but for a number come first."""
+        ours, theirs = (re.sub(r"\d+", "", n.name) for n in (site.node, node))
+        return ours != theirs, abs(graph.position[node.output] - graph.position[site.node.output])
+
     twins = [
         node
         for node in graph.nodes
@@ -157,7 +170,7 @@ def another_layers(site: Site) -> Iterator[Hypothesis]:
         if np.shape(graph.constants.get(node.inputs[1], ())) == shape
         if node not in site.siblings or not site.feeds_attention  # else it is attention.qkv
     ]
-    for node in sorted(twins, key=lambda node: abs(graph.position[node.output] - here))[:8]:
+    for node in sorted(twins, key=distance)[:12]:
         if other := Linear.at(graph, node, graph.producer):
             message = f"The port uses the weights of {node.name} here."
             hypothesis = partial(
@@ -166,13 +179,18 @@ def another_layers(site: Site) -> Iterator[Hypothesis]:
             folded = partial(_folded, other)
             yield hypothesis(layer.with_folded(folded), rare=True)
             yield hypothesis(layer.with_folded(folded, always(other.bias)), rare=True)
-            ours, theirs = (n.quant and n.quant.inputs[1] for n in (site.node, node))
-            if ours and theirs and ours.zero != theirs.zero:  # its integers, less this layer's zero point
+            own, grid = (n.quant and n.quant.inputs[1] for n in (site.node, node))
+            if own and grid and own.zero != grid.zero:  # its integers, less this layer's zero point
                 yield hypothesis(
-                    site.node.reading(1, always(other.weights + (theirs.zero - ours.zero))), rare=True
+                    site.node.reading(1, always(other.weights + (grid.zero - own.zero))), rare=True
                 )
             if other.norm:
                 yield hypothesis(site.node.reading(1, always(other.weights)), rare=True)
+            for part in range(3) if site.projects_all_three else ():
+                theirs = np.split(other.weights, 3, layer.out_axis)[part]
+                yield hypothesis(
+                    site.node.reading(1, in_thirds(always(theirs), [part], layer.out_axis)), rare=True
+                )
 
 
 def _folded(layer: Linear, _: Array) -> Array:
@@ -188,7 +206,7 @@ def signed_as_unsigned(site: Site) -> Iterator[Hypothesis]:
 
     def unsigned(axes: tuple[int, ...] | None, w: Array) -> Array:
         step = 1 if site.node.quant else np.abs(w).max(axes, keepdims=True) / 127 + 1e-38
-        return np.asarray(np.rint(w / step) % 256 * step, w.dtype)
+        return np.asarray(np.rint(w / step).astype(np.int8).view(np.uint8) * np.float32(step), w.dtype)
 
     inputs = tuple(axis for axis in range(layer.weights.ndim) if axis != layer.out_axis)
     message = "The port reads the weights' signed bytes as unsigned."

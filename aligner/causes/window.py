@@ -125,14 +125,15 @@ def smaller_kernel(site: Site) -> Iterator[Hypothesis]:
 def tap_dropped_or_doubled(site: Site) -> Iterator[Hypothesis]:
     kernel = site.window.kernel
     taps = list(np.ndindex(kernel))
-    for tap in () if len(taps) == 1 else taps if len(taps) <= 25 else (taps[0], taps[-1]):
+    for tap in () if len(taps) == 1 else taps if len(taps) <= 49 else (taps[0], taps[-1]):
         for count, how in ((0, "leaves out"), (2, "counts twice")):
             gains = np.ones(kernel, np.float32)
             gains[tap] = count
             message = f"The port {how} the kernel's tap {list(tap)}."
             port = {"tap": list(tap), "count": count}
             edit = _weighted(site.node, gains)
-            yield Hypothesis(edit, message, port=port, reference=port | {"count": 1}, rare=True)
+            rule = {taps[0]: f"{how} the first", taps[-1]: f"{how} the last"}.get(tap)
+            yield Hypothesis(edit, message, port=port, reference=port | {"count": 1}, rule=rule, rare=True)
 
 
 @cause("window.tap", POOLS, "Check the bounds of the window's loops.")
@@ -163,6 +164,7 @@ def pool_tap_dropped(site: Site) -> Iterator[Hypothesis]:
             f"The port leaves out the window's tap {list(tap)}.",
             port=port,
             reference=port | {"count": 1},
+            rule={taps[0]: "leaves out the first", taps[-1]: "leaves out the last"}.get(tap),
             rare=True,
         )
 

@@ -48,6 +48,12 @@ class Diagnosis:
             self._debt = 0 if self.practice.why else min(time.monotonic() - start, self.options.budget / 3)
         return self.practice
 
+    def adopt(self, practice: Practice) -> Practice:
+        """The searches that failed for want of it are not held against later ones."""
+        self.practice, self._seconds = practice, self.options.budget
+        self._asked.clear()
+        return practice
+
     def recall(self, check: Check, evidence: Evidence) -> Explanation | None:
         """For a layer without a proof: one of the mistakes that the port has since been shown to make."""
         from aligner.causes.budget import Budget

@@ -48,8 +48,9 @@ class Guesses:
         Mistakes that have served before are always tried, and first.
         """
         from aligner.causes.budget import Budget
-        from aligner.causes.candidates import by_turns, candidates
+        from aligner.causes.candidates import candidates
         from aligner.causes.catalogue import CAUSES
+        from aligner.causes.turns import Turns
         from aligner.model.operators import ReplayError
 
         assert evidence.segment and evidence.graph
@@ -59,7 +60,8 @@ class Guesses:
             evidence, [c for c in CAUSES if c.name in names or min(seconds, self._patience) > 0]
         )
         plain = [candidate for candidate in listed if not candidate.fitted]
-        queue = [*(c for c in plain if not c.rare), *by_turns((c for c in plain if c.rare), evidence.graph)]
+        turns = Turns(evidence.graph, evidence.name)
+        queue = [*turns.common(plain), *turns.of(candidate for candidate in plain if candidate.rare)]
         least, best, nearest = 0.6 * distance(evidence.expected), None, None
         for candidate in sorted(queue, key=lambda candidate: self._useful.isdisjoint(candidate.keys)):
             fresh = self._useful.isdisjoint(candidate.keys)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +15,9 @@ from aligner.engine.replay import Replay
 from aligner.engine.scene import Scene
 from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
-from aligner.result import Alternative
+from aligner.result import Alternative, Mistake
+
+_FEW = 16  # values, which some mistake or other may reproduce by chance
 
 
 def look_back(scene: Scene, checks: Sequence[Check]) -> None:
@@ -48,3 +51,34 @@ def _recall(scene: Scene, check: Check, segment: Segment) -> None:
             explanation, mistakes=[structs.replace(explanation.mistakes[0], alternatives=(rival,))]
         )
     scene.blame(check, segment, explanation)
+
+
+def by_analogy(scene: Scene, checks: Sequence[Check]) -> None:
+    """A mistake that most faulty layers have lies in code that they share, and so reaches the rest too."""
+    faulty = [(check, check.finding) for check in checks if check.finding and check.explanation]
+    counts = Counter(finding.cause for _, finding in faulty if finding.cause != "unknown")
+    if not counts or (count := max(counts.values())) < max(2, len(faulty) / 2):
+        return
+    cause, graph = max(counts, key=counts.__getitem__), scene.replay.graph
+    having = [(check, finding) for check, finding in faulty if finding.cause == cause]
+    places = {name for _, finding in having for name in finding.nodes}
+    ops = {node.op for node in graph.nodes if node.name in places}
+    for check, old in faulty:
+        assert check.explanation
+        reproduced = check.explanation.shown or (check.explanation.edits and check.pair.count >= _FEW)
+        if reproduced or any(_family(mistake.cause) == _family(cause) for mistake in (old, *old.also)):
+            continue
+        if any(node.op in ops for node in graph.between(scene.replay.placed, check.pair.name)):
+            mistake = Mistake(
+                cause=cause,
+                confidence="likely",
+                message=f"Not shown here, but {count} other layers have this mistake. {old.message}",
+                fix=having[0][1].fix,
+                advice=f"Mend {having[0][1].layer} first, and compare again.",
+                alternatives=(Alternative(cause=old.cause, message=old.message),) * (old.cause != "unknown"),
+            )
+            check.blame([mistake], scene.options, complete=False)
+
+
+def _family(cause: str) -> str:
+    return cause.partition(".")[0]

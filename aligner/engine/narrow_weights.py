@@ -116,6 +116,6 @@ def _layers(segment: Segment, graph: Graph) -> list[Linear]:
 def _rounded(node: Node, graph: Graph, rounding: Rewrite, rank: int) -> Node:
     """The node with all its constants of at least this rank rounded: embeddings and gains too."""
     for index, name in enumerate(node.inputs):
-        if graph.is_parameter(name) and graph.constants[name].ndim >= rank:
+        if graph.is_looked_up(name) or (graph.is_parameter(name) and graph.constants[name].ndim >= rank):
             node = node.writing(rounding) if node.op == "Gather" else node.reading(index, rounding)
     return node

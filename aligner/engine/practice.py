@@ -57,11 +57,11 @@ class Practice:
     ) -> Precision:
         """The precision to judge a layer at. A float32 tensor may have come through 16 bits on its way."""
         hidden = stated or len(segment.nodes) > 1 or any(name not in check.feeds for name in segment.feeds)
-        looked_up = (graph.producer[name].inputs[0] for name in segment.feeds if _is_lookup(name, graph))
+        trained = any(graph.is_parameter(name) or graph.is_looked_up(name) for name in segment.feeds)
         return coarsest(
             check.precision,
             *(feed.precision for feed in feeds if feed.rounded),
-            self.weights if any(map(graph.is_parameter, (*segment.feeds, *looked_up))) else FLOAT32,
+            self.weights if trained else FLOAT32,
             self.tensors if hidden else FLOAT32,
         )
 
@@ -69,11 +69,6 @@ class Practice:
         if self.tensors is self.weights:
             return self.tensors.name
         return f"{self.tensors.name} with {self.weights.name} weights"
-
-
-def _is_lookup(name: str, graph: Graph) -> bool:
-    """Rows of a table that the input's shape alone selects, as position embeddings are."""
-    return name in graph.static and name in graph.producer and graph.producer[name].op == "Gather"
 
 
 def stray(check: Check, port: Array, expected: Array) -> Mistake:

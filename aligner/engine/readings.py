@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from aligner.engine.replay import Replay
 from aligner.judge.levelling import levelling
@@ -21,58 +22,92 @@ _SAME_SIZE = {"float16": "bfloat16", "bfloat16": "float16", "int32": "float32", 
 _SAME_SIZE |= {"int16": "float16", "uint16": "float16", "int8": "uint8", "uint8": "int8"}
 
 
-def reread(
-    replay: Replay, pair: Pair, consumer_fails: bool, habits: Container[Axes], noise: float
-) -> Pair | None:
+Habits = Container[Axes | str]
+"""The axis orders and types in which the port has harmlessly dumped other tensors."""
+
+
+def reread(replay: Replay, pair: Pair, consumer_fails: bool, habits: Habits, noise: float) -> Pair | None:
     """Another way to take the dump, if the next layer saw it that way.
 
-    Where that layer cannot tell, an order in which the port has harmlessly dumped other tensors will do.
     An error up to `noise` is usual in this port, as where its weights have 16 bits.
     """
     errors = _errors(replay, pair, noise)
     as_it_lies = errors.pop(pair)
     for other in sorted(errors, key=errors.__getitem__):
-        later = replay.graph.position[other.name] > replay.graph.position[pair.name]
-        # A dump may be faulty too, and is then little or no closer when it is read rightly.
-        if (
-            other.axes == BY_TOKEN != pair.axes
-            and not replay.graph.attends
-            and not _small(other, errors[other])
-        ):
-            continue
-        closer = errors[other] < (0.999 if later else 0.5) * as_it_lies
-        habitual = replay.graph.attends and other.axes == BY_TOKEN != pair.axes and BY_TOKEN in habits
-        if (
-            closer
-            or habitual
-            or (
-                consumer_fails
-                and other.axes != pair.axes
-                and errors[other] < min(max(3, 1.5 * as_it_lies), 30 * as_it_lies)
-            )
-        ):
-            exact = _small(other, errors[other])
-            retyped = (other.dtype, other.swapped) != (pair.dtype, pair.swapped)
-            taken = other.name != pair.name and other.name in replay.placed
-            if retyped and itemsize(pair.dtype) > 1 and (exact or errors[other] < 0.1 * min(as_it_lies, 1)):
-                return other  # no port computes the right bits by mistake
-            if not exact and (taken or (retyped and pair.tensor.dtype)):
-                continue
-            if exact and pair.slot.unflattened and not other.axes and not retyped and other.name == pair.name:
-                return other  # a port may put its map into the model's order as it flattens it
-            agrees = _consumer_agrees(replay, replay.moved(pair, other), pair.name, closer, noise)
-            usual = other.axes != pair.axes and (
-                other.axes in habits or (replay.graph.attends and other.axes == BY_TOKEN)
-            )
-            if habitual and agrees is not False and errors[other] < as_it_lies:
-                return other
-            if agrees or (
-                agrees is None
-                and exact
-                and (usual or (retyped and not consumer_fails) or _harmless_alone(replay, pair, other))
-            ):
-                return other
+        if _Rival(replay, pair, other, errors[other], as_it_lies, consumer_fails, habits, noise).wins():
+            return other
     return None
+
+
+@dataclass(frozen=True)
+class _Rival:
+    """The `other` reading of a dump. If the layer is faulty too, the right one is little or no closer."""
+
+    replay: Replay
+    pair: Pair
+    other: Pair
+    error: float
+    as_it_lies: float
+    consumer_fails: bool
+    habits: Habits
+    noise: float
+
+    def wins(self) -> bool:
+        pair, other = self.pair, self.other
+        if other.name != pair.name:
+            return self._as_another_tensor()
+        if other.axes == BY_TOKEN != pair.axes and not self.replay.graph.attends and not self.exact:
+            return False
+        retyped = (other.dtype, other.swapped) != (pair.dtype, pair.swapped)
+        return self._in_another_type() if retyped else self._in_another_order()
+
+    @cached_property
+    def exact(self) -> bool:
+        return _small(self.other, self.error)
+
+    @property
+    def closer(self) -> bool:
+        return self.error < 0.5 * self.as_it_lies
+
+    def _as_another_tensor(self) -> bool:
+        position = self.replay.graph.position
+        later = position[self.other.name] > position[self.pair.name]
+        closer = self.closer or (later and self.error < 0.999 * self.as_it_lies)
+        free = self.exact or self.other.name not in self.replay.placed
+        return closer and free and self._settled(self._agrees(leaning=True), benefit=False)
+
+    def _in_another_type(self) -> bool:
+        if not self.closer:
+            return False
+        if itemsize(self.pair.dtype) > 1 and (self.exact or self.error < 0.1 * min(self.as_it_lies, 1)):
+            return True  # no port computes the right bits by mistake
+        usual = itemsize(self.pair.dtype) > 1 or self.other.dtype in self.habits
+        if not self.exact and (self.pair.tensor.dtype or not usual):
+            return False
+        return self._settled(self._agrees(leaning=True), benefit=not self.consumer_fails)
+
+    def _in_another_order(self) -> bool:
+        axes, habitual = self.other.axes, self.other.axes in self.habits
+        heads = axes == BY_TOKEN and self.replay.graph.attends
+        bearable = self.error < min(max(3, 1.5 * self.as_it_lies), 30 * self.as_it_lies)
+        if not (self.closer or (heads and habitual) or (self.consumer_fails and bearable)):
+            return False
+        if self.exact and self.pair.slot.unflattened and not axes:
+            return True  # a port may put its map into the model's order as it flattens it
+        agrees = self._agrees(leaning=self.closer)
+        if heads and habitual and agrees is None and self.error < self.as_it_lies:
+            return True
+        return self._settled(agrees, benefit=habitual or heads)
+
+    def _agrees(self, leaning: bool) -> bool | None:
+        after = self.replay.moved(self.pair, self.other)
+        return _consumer_agrees(self.replay, after, self.pair.name, leaning, self.noise)
+
+    def _settled(self, agrees: bool | None, benefit: bool) -> bool:
+        """Where the consumer cannot tell, an exact reading may get the `benefit` of the doubt."""
+        if agrees is not None:
+            return agrees
+        return self.exact and (benefit or _harmless_alone(self.replay, self.pair, self.other))
 
 
 def remark(old: Pair, new: Pair) -> Note | Mistake | None:

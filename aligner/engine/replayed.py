@@ -13,7 +13,7 @@ from aligner.engine import fixed_point, misfits, rounding, sizes, under_floor
 from aligner.engine.accumulated import accumulated
 from aligner.engine.check import Check
 from aligner.engine.drift import Drift
-from aligner.engine.hindsight import look_back
+from aligner.engine.hindsight import by_analogy, look_back
 from aligner.engine.narrow_weights import curing, most_by_rounding, without_subnormal_weights
 from aligner.engine.practice import Practice, stray
 from aligner.engine.reference_check import reference_mistake
@@ -64,6 +64,7 @@ class Replayed(Scene):
             self._settle(check)
             ignorant = index if self.diagnosis.shown > shown else ignorant
         look_back(self, selected[:ignorant])
+        by_analogy(self, selected)
         return checks
 
     def _surveyed(self, pairs: Sequence[Pair]) -> list[Check]:
@@ -144,7 +145,7 @@ class Replayed(Scene):
         evidence = self.evidence(check, segment)
         explanation = self.diagnosis.explain(check, evidence)
         if narrow := self._hidden_practice(explanation, evidence):
-            self.practice = self.diagnosis.practice = Practice.of_weights(narrow)
+            self.practice = self.diagnosis.adopt(Practice.of_weights(narrow))
             for earlier in list(self.checks.values())[::-1]:
                 if earlier.finding and earlier.explanation and not earlier.explanation.shown:
                     earlier.finding, earlier.status = None, "unchecked"

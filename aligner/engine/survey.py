@@ -87,7 +87,7 @@ def describe(check: Check, segment: Segment, replay: Replay) -> None:
 
 def reread(replay: Replay, checks: Sequence[Check], options: Options) -> tuple[Replay, list[Check]]:
     """Take each failing dump as its consumer did; and then again, knowing the port's habits."""
-    habits: set[Axes] = set()
+    habits: set[Axes | str] = set()
     replay, checks = _reread(replay, checks, options, habits)
     return _reread(replay, checks, options, habits) if habits else (replay, checks)
 
@@ -102,7 +102,7 @@ def outvoted(pairs: Sequence[Pair], checks: Sequence[Check]) -> bool:
 
 
 def _reread(
-    replay: Replay, checks: Sequence[Check], options: Options, habits: set[Axes]
+    replay: Replay, checks: Sequence[Check], options: Options, habits: set[Axes | str]
 ) -> tuple[Replay, list[Check]]:
     stale: set[str] = set()
     feeding_failures = {name for check in checks if not check.passed for name in check.feeds}
@@ -121,6 +121,7 @@ def _reread(
             replay = replay.moved(check.pair, other)
             old, check = check, survey(replay, other, options)
             remark = readings.remark(old.pair, other)
+            habits.update([other.dtype] if other.dtype != old.pair.dtype and not remark else [])
             if isinstance(remark, Note):
                 check.notes += [*old.notes, remark]
                 habits.update([other.axes] if other.axes != old.pair.axes and other.slot.op != INPUT else [])

@@ -122,6 +122,11 @@ class Graph:
         values = self.constants.get(name)
         return values is not None and values.size > 4 and "float" in values.dtype.name
 
+    def is_looked_up(self, name: str) -> bool:
+        """Whether it is rows of a table that the input's shape alone selects, as position embeddings are."""
+        node = self.producer.get(name) if name in self.static else None
+        return bool(node and node.op == "Gather" and self.is_parameter(node.inputs[0]))
+
     def following(self, name: str, op: str) -> Node | None:
         """The only reader of a tensor, if it is an `op`."""
         readers = self.consumers.get(name, [])

@@ -6,6 +6,7 @@ steps instead, so that a port's mistakes with them can be made on the integers t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -147,8 +148,11 @@ def _products(node: Node, x: Array, weights: Array, standard: Standard) -> Array
     """ONNX Runtime convolves only float32, which is exact up to 2^24: so the input goes in parts."""
     plain = replace(node, inputs=node.inputs[:2])
     weights = weights.astype(np.float32, copy=False)
-    reach = float(np.abs(weights).reshape(len(weights), -1).sum(axis=1).max()) if node.op == "Conv" else None
-    reach = float(np.abs(weights).max()) * weights.size / min(weights.shape[:2]) if reach is None else reach
+    if node.op == "Conv":
+        rows = weights.reshape(len(weights), -1)
+        reach = math.sqrt(np.vecdot(rows, rows).max() * rows.shape[1])  # no less than a row's magnitudes
+    else:
+        reach = float(np.abs(weights).max()) * weights.size / min(weights.shape[:2])
     base = 2.0 ** max(np.floor(np.log2(_FLOAT32_EXACT / max(reach, 1))), 1)
     total: Any = 0.0
     weight = 1.0

@@ -86,11 +86,8 @@ class Spot:
             grids = (node.quant.inputs[0], grid.of_channels(self.channels), *node.quant.inputs[2:])
             node = replace(node, quant=replace(node.quant, inputs=grids))
         if self.rows:
-            window = Window.of(node, x.shape[2:], weights.shape[2:])
-            start = self.rows.start * window.strides[0] - window.before[0]
-            stop = (self.rows.stop - 1) * window.strides[0] - window.before[0] + window.reach[0]
-            pads = (max(-start, 0), *window.before[1:], max(stop - x.shape[2], 0), *window.after[1:])
-            node, x = node.with_attrs(pads=pads, auto_pad="NOTSET"), x[:, :, max(start, 0) : stop]
+            part, pads = Window.of(node, x.shape[2:], weights.shape[2:]).around([self.rows])
+            node, x = node.with_attrs(pads=pads, auto_pad="NOTSET"), x[:, :, *part]
         return node, [x, weights, *rest]
 
     def _writing(self, node: Node) -> Node:

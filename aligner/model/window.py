@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from aligner.model.node import Node
@@ -62,6 +62,16 @@ class Window:
         """How far the last of `output` windows reaches past the input; negative if it stops short."""
         axes = zip(output, self.size, self.reach, self.strides, self.before, strict=True)
         return tuple((o - 1) * s + k - n - b for o, n, k, s, b in axes)
+
+    def around(self, outputs: Sequence[slice]) -> tuple[list[slice], Shape]:
+        """The part of the input, and the pads, that make just these outputs along the first axes."""
+        part, before, after = [], list(self.before), list(self.after)
+        for axis, wanted in enumerate(outputs):
+            start = wanted.start * self.strides[axis] - self.before[axis]
+            stop = (wanted.stop - 1) * self.strides[axis] - self.before[axis] + self.reach[axis]
+            part.append(slice(max(start, 0), stop))
+            before[axis], after[axis] = max(-start, 0), max(stop - self.size[axis], 0)
+        return part, (*before, *after)
 
     def taps(self) -> Iterator[tuple[Shape, tuple[slice, ...]]]:
         """Each kernel position, and the part of the padded input that it reads."""

@@ -44,7 +44,7 @@ def _typed(pairs: Sequence[Pair], other: Other) -> list[Pair]:
         if not types.get(pair):
             usual = common and (replace(pair, dtype=common).fits or pair in types)
             types[pair] = common if usual else _type(pair, other(pair.name))
-    if common == "float32":  # a dump that fits no type is of the port's usual one
+    if common:  # a dump that fits no type is of the port's usual one
         types = {
             pair: dtype if dtype and replace(pair, dtype=dtype).fits else common
             for pair, dtype in types.items()

@@ -55,8 +55,9 @@ _FITS: tuple[Callable[[View], Pattern | None], ...] = (
     kernel.reweighted_inputs,
     inner.picture,
     inner.activation,
-    inner.gains,
+    inner.overwritten_inside,
     kernel.folded_by_input,
+    inner.gains,
     kernel.other_weights,
     places.first_only,
     operators.dense_start,
@@ -82,6 +83,7 @@ _SEQUENCE_FITS: tuple[Callable[[View], Pattern | None], ...] = (
     operators.other_arithmetic,
     values.cancelled_variance,
 )
+_SLOW = (inner.picture, inner.activation, inner.gains, inner.overwritten_inside)
 _OWN_MISTAKES = {
     "Mul": "scale.gate",
     "Add": "residual.combination",
@@ -99,9 +101,7 @@ def best_pattern(evidence: Evidence, budget: Budget) -> Pattern | None:
     cost = 5e-8 * evidence.port.size  # seconds, for a fit that passes over the tensor a few times
     with np.errstate(all="ignore"):
         for fit in _SEQUENCE_FITS if evidence.graph and evidence.graph.reads_sequences else _FITS:
-            slow = fit in (inner.picture, inner.activation, inner.gains) and any(
-                pattern.left <= 0.05 for pattern in found
-            )
+            slow = fit in _SLOW and any(pattern.left <= 0.05 for pattern in found)
             with forgiving(fit.__name__):
                 found += filter(None, [None if slow or not view.can_afford(cost) else fit(view)])
             if found and found[-1].left == 0:
@@ -125,7 +125,7 @@ def folded_epsilon(evidence: Evidence, budget: Budget, expected: bool) -> Patter
     clear = (pattern.error_after or 0) < 0.25 * before
     if clear and evidence.precision is not FLOAT32:  # rounded weights can make a slight gain
         clear = np.abs(np.subtract(pattern.mistake.params["port"], 1)).max() > evidence.precision.unit
-    fewest = 6 if expected and evidence.exact else 30
+    fewest = (6 if evidence.exact else 12) if expected else 30
     enough = evidence.expected[0, 0].size >= fewest and evidence.expected.shape[1] >= 8
     return pattern if clear and enough else None
 

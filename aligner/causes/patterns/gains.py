@@ -186,11 +186,8 @@ def named(view: View, site: Site | None, fit: Fit) -> Mistake | None:
     if not fit.sure.any() or (np.abs(fit.gain) < 1e-3).mean() > 0.5:
         return None
     nodes = (site.node.name,) if site else ()
-    few = (
-        f", in channels {spans(np.flatnonzero(fit.sure))} only"
-        if fit.sure.mean() < 0.3 and view.evidence.exact
-        else ""
-    )
+    sparse = fit.sure.mean() < 0.3 and view.evidence.exact
+    few = f", in channels {spans(np.flatnonzero(fit.sure))} only" * bool(sparse)
     if fit.gain_share <= 0.05:
         message = f"Each channel is off by a constant, of up to {np.abs(fit.offset).max():.3g}{few}."
         if site and _from_the_norm(site, fit):
@@ -210,17 +207,15 @@ def named(view: View, site: Site | None, fit: Fit) -> Mistake | None:
         low > 0
         and np.median(fit.gain) > 0.3
         and abs((fit.gain - 1).sum()) > 0.9 * np.abs(fit.gain - 1).sum()
-        and high - low > 0.2 * max(abs(low - 1), abs(high - 1))
+        and (sparse or high - low > 0.2 * max(abs(low - 1), abs(high - 1)))
     )
     plain_gain = on_sums or fit.offset_share < 0.02
     if view.evidence.grid and fit.offset_share < 0.3:
         fix = "Check each channel's multiplier and shift."
         return likely("quant.multiplier", f"{gains}.", fix, "", nodes, port=[low, high], reference=1)
-    if (
-        one_sided
-        and not has_norm
-        and not (plain_gain and view.evidence.exact and max(high - 1, 1 - low) > 0.003)
-    ):
+    # An eps moves most channels a little, and only the nearly dead ones far.
+    far = not sparse and np.median(np.abs(fit.gain - 1)) > 0.1
+    if one_sided and not has_norm and not (plain_gain and view.evidence.exact and far):
         size = "larger" if fit.gain.mean() < 1 else "smaller"
         message = f"{gains}, all on one side of 1: as when BatchNorm has a {size} eps than the model's."
         advice = (

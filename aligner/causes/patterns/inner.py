@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+from msgspec import structs
 
 from aligner.causes.geometry import shifted
 from aligner.causes.inputs import NORMALISED
@@ -26,6 +27,7 @@ from aligner.trace.tensor import Array
 
 _MOST_ENTRIES = 30_000_000  # of a Jacobian
 _KNOTS = 17
+_MOST_LAYERS = 6  # in a short segment
 
 
 def activation(view: View) -> Pattern | None:
@@ -42,9 +44,10 @@ def activation(view: View) -> Pattern | None:
 
 
 def gains(view: View) -> Pattern | None:
-    """A gain and an offset for each channel of one layer."""
-    usable = view.finite and not view.evidence.grid
-    return _best(view, [partial(_gains, view, site) for site in layers(view)] if usable else [])
+    """A gain and an offset for each channel of one layer, or of all the layers of a short segment."""
+    sites = list(layers(view)) if view.finite and not view.evidence.grid else []
+    groups = [*([site] for site in sites), *[sites] * (1 < len(sites) <= _MOST_LAYERS)]
+    return _best(view, [partial(_gains, view, group) for group in groups])
 
 
 def picture(view: View) -> Pattern | None:
@@ -92,33 +95,49 @@ def picture(view: View) -> Pattern | None:
 
 def overwritten_input(view: View) -> Pattern | None:
     """The first or the last few values of the input were others by the time that the layer read them."""
-    segment, evidence = view.evidence.segment, view.evidence
-    first = next((node for node in segment.nodes if node.op not in COPIES), None) if segment else None
-    if not segment or not first or first.op not in LINEAR or not view.finite or evidence.grid:
+    nodes = view.evidence.segment.nodes if view.evidence.segment else ()
+    weighted = next((node.op in LINEAR for node in nodes if node.op not in COPIES), False)
+    weighted = weighted and sum(node.op in LINEAR for node in nodes) <= _MOST_LAYERS
+    fits = itertools.product((4, 16, 64) if weighted else (), ("first", "last"))
+    return _best(view, [partial(_overwritten, view, None, *fit) for fit in fits])
+
+
+def overwritten_inside(view: View) -> Pattern | None:
+    """The same for the start of a buffer between two layers of a short segment."""
+    sites = list(layers(view))
+    fits = itertools.product((16, 64), sites[1:] if len(sites) <= _MOST_LAYERS else ())
+    return _best(view, [partial(_overwritten, view, site.end, count, "first") for count, site in fits])
+
+
+def _overwritten(view: View, writer: Node | None, count: int, end: str) -> Pattern | None:
+    """With no `writer`, it is the segment's input."""
+    evidence, segment = view.evidence, view.evidence.segment
+    if not segment or not view.finite or evidence.grid:
         return None
     reader = segment.nodes[0]
-    x = segment.values[reader.inputs[0]]
+    x = segment.values[writer.output if writer else reader.inputs[0]]
+    places = slice(count) if end == "first" else slice(-count, None)
 
-    def run(places: slice, params: Array) -> Array:
+    def run(params: Array) -> Array:
         flat = evidence.to_memory(x).copy()
         flat[places] += rms(x) * params.astype(x.dtype)
         changed = always(evidence.from_memory(flat, x.shape))
-        return segment.run([replace(reader, reads=((0, changed), *reader.reads))])
+        return segment.run(
+            [writer.writing(changed) if writer else replace(reader, reads=((0, changed), *reader.reads))]
+        )
 
-    for count, end in itertools.product((4, 16, 64), ("first", "last")):
-        places = slice(count) if end == "first" else slice(-count, None)
-        if 2 * count > x.size or np.count_nonzero(evidence.wrong) < count + 4:
-            continue
-        reached = run(places, 3 * signs(0)[:count]) != view.expected
-        reached = reached.any(axis=1, keepdims=True) if reached.ndim > 1 else reached
-        if (evidence.wrong & ~reached).any():
-            continue
-        found = _descend(view, partial(run, places), np.eye(count), apart=False)
-        message = f"This layer saw other values within the {end} {count} places of its input."
-        mistake = likely("memory.overrun", message, "Check the sizes of the buffers beside its input.")
-        if found and (pattern := view.matched(mistake, found[1], 0.02)):
-            return pattern
-    return None
+    if 2 * count > x.size or np.count_nonzero(np.abs(evidence.error) > 3 * evidence.floor.rms) < count + 4:
+        return None
+    reached = (run(3 * signs(0)[:count]) != view.expected) | (run(-3 * signs(0)[:count]) != view.expected)
+    beyond = np.where(reached.any(axis=1, keepdims=True) if reached.ndim > 1 else reached, 0, evidence.error)
+    if (evidence.wrong & (beyond != 0)).any():
+        return None
+    found = _descend(view, run, np.eye(count), apart=False)
+    buffer = f"the output of {writer.name}" if writer else "this layer's input"
+    message = f"Other values lay within the {end} {count} places of {buffer} when it was read."
+    mistake = likely("memory.overrun", message, "Check the sizes of the buffers beside it.")
+    at_most = min(0.02 + 1.1 * rms(beyond) / rms(evidence.error), 0.8)  # rounding, where it cannot reach
+    return view.matched(mistake, found[1], at_most) if found else None
 
 
 def _best(view: View, fits: list[Callable[[], Pattern | None]]) -> Pattern | None:
@@ -157,22 +176,28 @@ def _curve(view: View, segment: Segment, nodes: tuple[Node, ...]) -> Pattern | N
     )
 
 
-def _gains(view: View, site: Site) -> Pattern | None:
-    source = site.biased.output
-    values = site.segment.values[source]
-    tail = site.segment.after(source)
-    channels, mean = values.shape[1], values.mean((0, *range(2, values.ndim)))
-    apart = all(map(_keeps_channels, tail)) and view.port.shape[1] == channels and view.port.ndim > 2
-    if not tail or view.port.size < 6 * channels:
+def _gains(view: View, sites: Sequence[Site]) -> Pattern | None:
+    segment = sites[0].segment
+    outputs = [segment.values[site.biased.output] for site in sites]
+    means = [values.mean((0, *range(2, values.ndim))) for values in outputs]
+    sizes = [rms(values) or 1.0 for values in outputs]
+    *cuts, channels = itertools.accumulate(mean.size for mean in means)
+    tail = segment.after(sites[-1].biased.output)
+    apart = not cuts and all(map(_keeps_channels, tail)) and view.port.ndim > 2
+    apart = apart and view.port.shape[1] == channels
+    if not tail or view.port.size < (3 if cuts else 6) * channels:
         return None
-    centred, size = values - per_channel(mean, values), rms(values) or 1.0
+
+    def moved(params: Array, mean: Array, size: float, y: Array) -> Array:
+        """`params` holds each channel's change of gain about its mean, and of mean."""
+        gain, offset = 1 + params[0], size * params[1] - params[0] * mean
+        return y * per_channel(gain.astype(y.dtype), y) + per_channel(offset.astype(y.dtype), y)
 
     def run(params: Array) -> Array:
-        """`params` holds each channel's change of gain about its mean, and of mean."""
-        moved = values + per_channel(params[0], values) * centred + per_channel(size * params[1], values)
-        return Segment(
-            tail, {**site.segment.values, source: moved.astype(values.dtype)}, site.segment.target
-        ).output
+        parts = zip(sites, np.split(params, cuts, 1), means, sizes, strict=True)
+        return segment.run(
+            site.biased.writing(partial(moved, *rest)) for site, *rest in parts if rest[0].any()
+        )
 
     # Where no later node mixes the channels, one run probes them all.
     probes = (
@@ -181,22 +206,25 @@ def _gains(view: View, site: Site) -> Pattern | None:
     found = _descend(view, run, probes, apart)
     if not found:
         return None
-    params, output, doubt = found
-    noise = max(rms(difference(view.port, output)), view.evidence.floor.noise)
+    noise = max(rms(difference(view.port, found[1])), view.evidence.floor.noise)
+    fits = zip(sites, np.split(found[0], cuts, 1), np.split(found[2], cuts, 1), means, sizes, strict=True)
+    site, params, doubt, mean, size = max(fits, key=lambda fit: rms(fit[1] / fit[2]))
     offset = size * params[1] - params[0] * mean
     effects = np.abs(params[0]) / doubt[0], np.abs(params[1]) / doubt[1], np.abs(offset) / size / doubt[1]
-    fit = Fit.of(params[0], offset, effects, noise, np.ones(channels, bool))
-    mistake = named(view, site, fit)
-    loose = (
-        mistake and mistake.cause == "norm.eps" and fit.gain.size >= 6
-    )  # it may be in the other layers too
-    return view.matched(mistake, output, 0.6 if loose else 0.15) if mistake else None
+    fit = Fit.of(params[0], offset, effects, noise, np.ones(mean.size, bool))
+    if not (mistake := named(view, site, fit)):
+        return None
+    if cuts:
+        message = f"{mistake.message} The layers beside it are off in the same way."
+        return view.matched(structs.replace(mistake, message=message), found[1], 0.03)
+    loose = mistake.cause == "norm.eps" and fit.gain.size >= 6  # it may be in the other layers too
+    return view.matched(mistake, found[1], 0.6 if loose else 0.15)
 
 
 def _descend(
     view: View, run: Callable[[Array], Array], probes: Array, apart: bool
 ) -> tuple[Array, Array, Array] | None:
-    """Gauss-Newton from zero: the parameters, the output, and each parameter's doubt for a unit of noise."""
+    """Levenberg-Marquardt from zero: the parameters, the output, and their doubts for a unit of noise."""
     port, shape = view.port, probes.shape[1:]
     if len(probes) * port.size > _MOST_ENTRIES:
         return None
@@ -207,25 +235,30 @@ def _descend(
     def shaped(solution: Array) -> Array:
         return solution.T if apart else solution.reshape(shape)
 
+    def damped(damping: float) -> Array:
+        diagonal = damping * np.einsum("bii->bi", gram) + 1e-9 * gram.max() + 1e-300
+        return np.asarray(gram + diagonal[:, :, None] * np.eye(len(probes)))
+
     params, start = np.zeros(shape), time.thread_time()
-    output, inverse = run(params), None
+    output = run(params)
     cost = (time.thread_time() - start) * len(probes)
+    if not view.can_afford(cost):
+        return None
     for round_ in range(12):
-        left = rms(difference(port, output))
-        if (inverse is None or left > 0.02 * rms(port)) and view.can_afford(cost):
+        residual = rows(difference(port, output))[:, :, None]
+        left = rms(residual)
+        if not round_ or (left > 0.02 * rms(port) and view.can_afford(cost)):
             slopes = np.stack([rows(run(params + 0.01 * probe) - output) * 100 for probe in probes], axis=1)
             gram = (slopes @ slopes.swapaxes(1, 2)).astype(np.float64)
-            damping = 1e-6 * np.einsum("bii->bi", gram) + 1e-9 * gram.max() + 1e-300
-            inverse = np.linalg.inv(gram + damping[:, :, None] * np.eye(len(probes)))
-        if inverse is None or not np.isfinite(inverse).all():
+        if not np.isfinite(gram).all():
             return None
-        step = shaped((inverse @ (slopes @ rows(difference(port, output))[:, :, None]))[:, :, 0])
-        tries = ((params + share * step, run(params + share * step)) for share in (1, 0.4, 0.1))
-        params, output = next((t for t in tries if rms(difference(port, t[1])) < left), (params, output))
+        steps = (np.linalg.solve(damped(damping), slopes @ residual) for damping in (1e-6, 1e-2, 1, 10))
+        tries = ((ahead := params + shaped(step[:, :, 0]), run(ahead)) for step in steps)
+        best = min(tries, key=lambda tried: rms(difference(port, tried[1])))
+        params, output = best if rms(difference(port, best[1])) < left else (params, output)
         if rms(difference(port, output)) > (0.9 if round_ else 0.8) * left:
             break
-    assert inverse is not None
-    return params, output, shaped(np.sqrt(np.abs(np.einsum("bii->bi", inverse))))
+    return params, output, shaped(np.sqrt(np.abs(np.einsum("bii->bi", np.linalg.inv(damped(1e-6))))))
 
 
 def _keeps_channels(node: Node) -> bool:

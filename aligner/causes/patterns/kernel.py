@@ -104,6 +104,13 @@ def _fit(target: Array, features: Array) -> tuple[Array, float]:
     return weights, rms(target - features @ weights) / np.sqrt(free) / (rms(target) or 1)
 
 
+def _enough(view: View) -> float:
+    """The share of the error that a right fit may leave. Integers add a rounding at every node."""
+    evidence = view.evidence
+    noise = 0.8 * evidence.grid.step if evidence.grid else evidence.floor.noise
+    return min(0.05 + noise / rms(evidence.error), 0.5)
+
+
 def reweighted_taps(view: View) -> Pattern | None:
     """Some taps of the kernel count for more or less than one."""
     conv = _last_conv(view)
@@ -112,7 +119,7 @@ def reweighted_taps(view: View) -> Pattern | None:
     if not conv or not at:
         return None
     change, left = _fit(conv.error[at], conv.products(at).sum(axis=1))
-    if left > 0.05 or np.ptp(change) < 0.2 * np.abs(change).max():
+    if left > _enough(view) or np.ptp(change) < 0.2 * np.abs(change).max():
         return None
     changed = np.flatnonzero(np.abs(change) > 0.1 * np.abs(change).max())
     places = [list(map(int, np.unravel_index(tap, conv.weights.shape[2:]))) for tap in changed]
@@ -204,8 +211,11 @@ def folded_by_input(view: View) -> Pattern | None:
     terms[np.arange(len(terms)), at[1]] -= terms.sum(axis=1) + conv.error[at]
     terms /= np.linalg.norm(terms, axis=1, keepdims=True) + 1e-300
     terms = terms[:, terms.any(axis=0)]
-    least, second, *_ = np.linalg.svd(terms / np.linalg.norm(terms, axis=0), compute_uv=False)[::-1]
-    if least > 0.01 * second + 3 * view.evidence.precision.unit:
+    sizes = np.linalg.norm(terms, axis=0)
+    _, (*_, second, least), (*_, gains) = np.linalg.svd(terms / sizes, full_matrices=False)
+    as_it_is = np.linalg.norm(terms.sum(axis=1)) / np.linalg.norm(sizes)  # with every gain at 1
+    spread = np.mean(np.abs(gains) > 0.02 * np.abs(gains).max())  # a few idle channels cancel by chance
+    if least > min(0.01 * second + 3 * view.evidence.precision.unit, 0.1 * as_it_is) or spread < 0.5:
         return None
     message = "Each weight has a gain by its input channel where it should have one by its output channel."
     fix = "Multiply each output channel's weights by that channel's gain."

@@ -143,11 +143,10 @@ def looked_up_rows(site: Site) -> Iterator[Hypothesis]:
 def rows_looked_up_once(site: Site) -> Iterator[Hypothesis]:
     """Position embeddings follow from the input's shape alone, so their lookup is in no segment."""
     for index, name in enumerate(site.node.inputs):
-        lookup = site.graph.producer.get(name) if name in site.graph.static else None
         if site.graph.is_parameter(name) and site.inputs[index].squeeze().ndim == 2:  # an exporter cut it out
             yield from _reading(site.node, index, "the table", _of_a_row(site.inputs[index], "value"))
-        elif lookup and lookup.op == "Gather" and site.graph.is_parameter(lookup.inputs[0]):
-            table, rows = site.graph.constants[lookup.inputs[0]], site.inputs[index]
+        elif site.graph.is_looked_up(name):
+            table, rows = site.graph.constants[site.graph.producer[name].inputs[0]], site.inputs[index]
             for step in (1, 2):
                 later = np.roll(table, -step, 0)[: rows.shape[-2]].reshape(rows.shape)
                 message = f"The port counts positions from {step}."

@@ -1,0 +1,75 @@
+"""The order in which candidates are tried, when there may not be time for all."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+import numpy as np
+
+from aligner.causes.candidates import Candidate
+from aligner.model.graph import Graph
+from aligner.model.node import INPUT, LINEAR
+
+_ALIKE = 1.5  # times the error, or a share of it: the effect of a mistake that is nearly the port's
+_LEAST_SHARE = 1 / 12
+
+
+class Turns:
+    """Each cause gets a share of the work at each node, however many costly variants it has.
+
+    The share shrinks while its variants change the output by far more, or far less, than the port does.
+    """
+
+    def __init__(self, graph: Graph, target: str) -> None:
+        self._graph, self._depth = graph, graph.depth.get(target, 0)
+        self._nearest: dict[Hashable, float] = {}
+
+    def common(self, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
+        """Those that are made everywhere or in the input, and then the others."""
+        yield from self.of(c for c in candidates if not c.rare and _far_reaching(c))
+        yield from self.of(c for c in candidates if not c.rare and not _far_reaching(c))
+
+    def of(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
+        """Lazily, so that what is `seen` meanwhile counts."""
+        groups: dict[Hashable, deque[Candidate]] = defaultdict(deque)
+        for candidate in candidates:
+            groups[_group(candidate)].append(candidate)
+        heap = [(work := self._work(group[0]), n, work, group) for n, group in enumerate(groups.values())]
+        heapq.heapify(heap)
+        while heap:
+            due, n, spent, group = heapq.heappop(heap)
+            if spent / self._share(group[0]) <= due:
+                yield group.popleft()
+                spent += self._work(group[0]) if group else 0
+            if group:
+                heapq.heappush(heap, (spent / self._share(group[0]), n, spent, group))
+
+    def seen(self, candidate: Candidate, effect: float) -> None:
+        """`effect` is the size of the change that it makes, as a multiple of the error."""
+        group, off = _group(candidate), max(effect, 1 / effect) if effect else math.inf
+        self._nearest[group] = min(self._nearest.get(group, off), off)
+
+    def _share(self, candidate: Candidate) -> float:
+        off = self._nearest.get(_group(candidate), 1.0)
+        return min(max((_ALIKE / off) ** 2, _LEAST_SHARE), 1.0)
+
+    def _work(self, candidate: Candidate) -> float:
+        """In runs of one layer, times how seldom such a mistake is."""
+        node, rare = candidate.example.nodes[0], candidate.example.rare
+        if _far_reaching(candidate) and not candidate.rare:
+            return 4 if rare else 1
+        work = 1.0 + max(self._depth - self._graph.depth.get(node.output, 0), 0)
+        if node.op in LINEAR and any(index == 1 for index, _ in node.reads):
+            work += np.size(self._graph.constants.get(node.inputs[1], ())) / 2e5
+        return work * (1 if candidate.cause.listed else 12 if rare else 3)
+
+
+def _far_reaching(candidate: Candidate) -> bool:
+    return len(candidate.parts) > 1 or candidate.example.nodes[0].op == INPUT
+
+
+def _group(candidate: Candidate) -> Hashable:
+    return candidate.cause, candidate.places if len(candidate.parts) == 1 else None
