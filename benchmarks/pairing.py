@@ -92,6 +92,7 @@ def differences(case, ref, folder, replay):
     from aligner import api
     from aligner.engine.options import Options
     from aligner.errors import AlignError
+    from aligner.pairing.outcome import same_bytes
     from aligner.trace.tensor import Trace
 
     port = api.open_trace(case.write(folder))
@@ -106,6 +107,7 @@ def differences(case, ref, folder, replay):
     except AlignError as error:
         return [("reported", str(error))] * len(order), False
     found = {layer.layer: layer for layer in ours.layers}
+    theirs = {tensor.name: tensor for tensor in both.ref.sample(0).tensors}
     marks = []
     for layer in named.layers:
         other = found.get(f"layer_{order.get(layer.layer)}")
@@ -114,7 +116,7 @@ def differences(case, ref, folder, replay):
             continue
         names = {layer.ref, other.ref}
         copies = both.graph and other.ref and any(names <= set(both.graph.originals(n)) for n in names if n)
-        if len(names) == 1 or copies:
+        if len(names) == 1 or copies or (names <= theirs.keys() and same_bytes(*map(theirs.get, names))):
             mark = "same"
         elif other.ref is None:
             mark = "reported"

@@ -115,6 +115,16 @@ def test_no_wrong_cause_is_called_proved(outcomes):
         ("fixed.activation.missing/stacked.float/11000", "numpy"),  # it saturates, and has no name
         ("fixed.quant.shift_off/separable.float/10001", "numpy"),  # a later block saturates inside
         ("fixed.healthy/separable.float/10020", "numpy"),  # headerless q15
+        ("memory.in_place/plain.folded/7000", "numpy"),  # a pool inside a block
+        ("memory.changed_after_dump/plain.folded/13000", "numpy"),  # few values stand out of bfloat16's noise
+        ("activation.lookup_table/plain.folded/16001", "numpy"),  # the same as a truncated argument
+        ("activation.lookup_table/mobile.unfolded/14000", "numpy"),  # a coarse table on nine values
+        ("fixed.weights.file_offset/separable.float/16000", "numpy"),  # a healthy block saturates inside
+        ("fixed.quant.range_too_small/separable.float/13001", "numpy"),  # 6% of a q15 layer is clipped
+        ("fixed.quant.range_too_small/separable.float/14001", "numpy"),  # inside a block
+        ("fixed.quant.accumulator16/stacked.float/12001", "numpy"),  # a dump of zeros has no scale
+        ("sequence.weights.transposed/gpt2hot.chain/14000", "torch"),  # each third of a fused projection
+        ("sequence.weights.other_layer/bert.chain/14000", "torch"),  # many layers have weights of one shape
     ],
 )
 def test_a_hard_case(id, needs, tmp_path):
@@ -130,6 +140,9 @@ def test_a_hard_case(id, needs, tmp_path):
         "sequence.bias.missing/bert.chain/10001",  # every dump equals the tensor before its bias
         "sequence.attention.causal_mask_missing/gpt2.chain/10001",  # a tensor, or its transpose
         "sequence.norm.rms_for_layer_norm/gpt2.chain/10000",  # it equals a step inside the next norm
+        "sequence.attention.qkv_order/gpt2.chain/11001",  # the dumps of Q and V hold each other's values
+        "sequence.attention.qkv_order/llama.chain/10002",  # and a late dump resembles an early layer
+        "sequence.bias.missing/lstm.chain/16002",  # the last dump equals the logits before their bias
     ],
 )
 def test_a_hard_case_with_numbered_dumps(id, tmp_path):

@@ -68,7 +68,7 @@ def test_an_input_that_was_overwritten_after_its_dump_is_found(tiny_ref):
     changed = port(after={"a": lambda y: np.where(np.arange(y.size).reshape(y.shape) < 3, 5, y)})
     report = aligner.compare(tiny_ref, changed | {"a": dumps["a"]}, budget=10)
     assert named(report) == [("b.bn", "memory.overrun", "likely")]
-    assert "first 4 places of its input" in report.findings[0].message
+    assert "first 4 places of this layer's input" in report.findings[0].message
 
 
 def test_a_picture_with_another_gamma_is_blamed_on_the_input_that_was_not_dumped(tiny_ref):

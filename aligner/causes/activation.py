@@ -165,7 +165,8 @@ def lookup_table(site: Site) -> Iterator[Hypothesis]:
             edit = site.node.computing(partial(looked_up, step, to_whole), separable=True)
             message = f"The port's {_name(site)} is {how} a table with steps of {step:g}."
             rule = f"{site.node.op} {step} {how}"
-            yield Hypothesis(edit, message, port=step, reference=0, rule=rule, rare=True, rough=True)
+            odd = to_whole is np.rint and not last  # the layer before may round its output
+            yield Hypothesis(edit, message, port=step, reference=0, rule=rule, rare=True, rough=True, odd=odd)
 
 
 @cause(

@@ -52,6 +52,20 @@ def wrapping_for_saturating(site: Site) -> Iterator[Hypothesis]:
         yield Hypothesis(edit, message, port="wraps", reference="saturates", rule=rules, rough=True)
 
 
+@cause("quant.saturation", (*LINEAR, "Add"), "Give that tensor fewer fraction bits, or accept the cause.")
+def range_too_small(site: Site) -> Iterator[Hypothesis]:
+    """In a tensor that was not dumped."""
+    if (
+        site.evidence.blur.bits
+        and not site.is_affine(site.node)
+        and site.biased.output != site.segment.target
+    ):
+        for limit in (_range(site, site.biased.output) / 2**bits for bits in range(1, 5)):
+            edit = site.biased.writing(partial(np.clip, a_min=-limit, a_max=limit), separable=True)
+            message = f"The output of {site.node.name} saturates at {limit:g}."
+            yield Hypothesis(edit, message, port=limit, reference=0, rare=True)
+
+
 @cause("quant.accumulator", LINEAR, "Sum in int32.")
 def sixteen_bit_sums(site: Site) -> Iterator[Hypothesis]:
     """They wrap at some power of two: likeliest that which the usual scales of weights and input give."""

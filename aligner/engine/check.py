@@ -19,6 +19,8 @@ from aligner.result import Finding, Layer, Metrics, Mistake, Noise, Note, Status
 if TYPE_CHECKING:
     from aligner.causes.explanation import Explanation
 
+SCALE_FOUND = ", scale "
+
 
 @dataclass(eq=False)
 class Check:
@@ -102,7 +104,7 @@ class Check:
             status=self.status,
             op=self.op or self.pair.slot.op,
             shape=self.pair.shape,
-            matched=self.pair.matched,
+            matched=self.pair.matched + (self.pair.scaling and f"{SCALE_FOUND}{self.pair.scaling}"),
             read=self.pair.describe(),
             replayed=self.replayed,
             after=after,

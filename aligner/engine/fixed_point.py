@@ -3,29 +3,66 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
+from msgspec import structs
 
+from aligner.engine.check import Check
 from aligner.judge.metrics import measure, rms
 from aligner.model.grid import Grid, power_above
 from aligner.model.node import LINEAR
 from aligner.model.segment import Segment
+from aligner.pairing.outcome import inferred
 from aligner.pairing.pair import Pair
 from aligner.result import Mistake, Noise
 from aligner.trace.tensor import Array
 
+if TYPE_CHECKING:
+    from aligner.causes.explanation import Explanation
 
-def saturation(noise: Noise, too_small: float) -> Mistake | None:
+_FUSED = ("BatchNormalization", "Relu", "Clip")  # a port has no tensor between a layer and these
+
+
+def credible(
+    check: Check, feeds: Sequence[Check], explanation: Explanation, found: Container[str], doubtful: bool
+) -> list[Mistake]:
+    """A gain may be another scale, and a ceiling an inner tensor's range. `found` has the causes so far."""
+    mistakes, pairs = explanation.mistakes, [other.pair for other in (check, *feeds)]
+    guessed, fitted = [pair for pair in pairs if pair.scaling == "guessed"], any(p.scaling for p in pairs)
+    gains = [m for m in mistakes if m.cause.startswith(("scale.", "quant.shift", "quant.add_scales"))]
+    ceilings = [m for m in mistakes if m.cause in ("activation.ceiling", "quant.saturation")]
+    first = mistakes[0]
+    halved = (explanation.error_after or 0) < 0.6 * check.error or first.cause == "quant.accumulator"
+    clear = explanation.shown or (first.nodes and first.cause in found and halved)
+    if doubtful and ((guessed and gains) or first in ceilings or not clear):
+        return []
+    if fitted and first.cause == "scale.constant" and any(f.status in ("fault", "inherited") for f in feeds):
+        return []  # the scale of the faulty layer before it may be off by as much
+    unsure = mistakes if any(inferred(pair.matched) for pair in guessed) else ceilings + gains * fitted
+    return [
+        structs.replace(m, confidence="likely") if m in unsure and m.confidence == "proved" else m
+        for m in mistakes
+    ]
+
+
+def saturation(noise: Noise, unclipped: Array, grid: Grid) -> Mistake | None:
     """A little is the price of a fine scale. So much that the layer's output is lost is a mistake."""
-    ruinous = noise.sqnr_db <= 16 or (noise.saturated > 0.02 and too_small > 1.7)
-    if not ruinous or "saturate" not in noise.reason:
+    enough = 1.25 if noise.saturated * unclipped.size >= 12 else 1.7
+    many = noise.saturated > 0.02 and _too_small(unclipped, grid) > enough
+    if not (many or noise.sqnr_db <= 16) or "saturate" not in noise.reason:
         return None
     message = f"This layer is computed rightly, but {noise.reason}."
     fix = "Give its output fewer fraction bits, or accept the cause."
     params = {"port": noise.saturated, "reference": 0}
     return Mistake(cause="quant.saturation", confidence="likely", message=message, fix=fix, params=params)
+
+
+def _too_small(unclipped: Array, grid: Grid) -> float:
+    """How many times its range a layer's output needs."""
+    return float(np.abs(unclipped).max(initial=0) / np.abs(grid.real(np.array(grid.limits))).max())
 
 
 def vanished(pair: Pair, segment: Segment) -> Mistake | None:
@@ -50,7 +87,8 @@ def saturating_inside(segment: Segment) -> Iterator[tuple[Segment, str]]:
     for node in segment.nodes[:-1]:
         values = segment.values[node.output]
         limit = power_above(values) / 2
-        if np.abs(values).max(initial=0) < 1.5 * limit and node.op not in LINEAR:
+        fused = node.op in LINEAR and any(n.op in _FUSED for n in segment.readers(node.output))
+        if np.abs(values).max(initial=0) < 1.5 * limit and not fused:
             remark = f"{node.output} was not dumped, and seems to saturate at {limit:g}. Tap it to be sure."
             yield segment.edited([replace(node, limits=(-limit, limit))]), remark
 
@@ -76,7 +114,7 @@ def noise(port: Array, unclipped: Array, grid: Grid) -> Noise:
     if clipping > 0.7 * error.rms:
         reason = (
             f"{saturated:.1%} of its values saturate; "
-            f"its range is {float(np.abs(unclipped).max()) / max(high, -low):.1f} times too small"
+            f"its range is {_too_small(unclipped, grid):.1f} times too small"
         )
     elif rounding < 0.7 * error.rms:
         reason = "its weights, or the tensors inside it, are too coarse"

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from aligner.engine.scales import FITTED, GUESSED
+from aligner.engine.check import SCALE_FOUND
 from aligner.result import Layer, Note
 
 _RANKED = 3
@@ -32,7 +32,7 @@ def integer_notes(layers: Sequence[Layer], rounding: Mapping[str, str]) -> Itera
             "round some values the other way, and each layer passes that on. --exact demands equality.",
             "quant.drift",
         )
-    if fitted := sum(layer.matched.endswith((FITTED, GUESSED)) for layer in layers):
+    if fitted := sum(SCALE_FOUND in layer.matched for layer in layers):
         yield Note(
             f"The scales of {fitted} layers were fitted, so a wrong shift could pass for another scale. "
             "Give them in the taps, or under [scales] in the project file.",

@@ -17,7 +17,6 @@ from aligner.engine.hindsight import by_analogy, look_back
 from aligner.engine.narrow_weights import curing, most_by_rounding, without_subnormal_weights
 from aligner.engine.practice import Practice, stray
 from aligner.engine.reference_check import reference_mistake
-from aligner.engine.scales import GUESSED
 from aligner.engine.scaling import with_scales
 from aligner.engine.scene import Scene
 from aligner.engine.survey import describe, outvoted, reread, survey
@@ -230,7 +229,7 @@ class Replayed(Scene):
 
     def _in_doubt(self, check: Check, segment: Segment) -> bool:
         """An earlier fault fed it integers of no known scale, or may have made its inner tensors saturate."""
-        if any(feed.status != "ok" and feed.pair.matched.endswith(GUESSED) for feed in self.feeds(check)):
+        if any(feed.status != "ok" and feed.pair.scaling == "guessed" for feed in self.feeds(check)):
             return True
         reference = self.replay.reference.value
         return check.pair.fixed_point and self.tainted(check) and fixed_point.outgrown(segment, reference)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,12 +9,9 @@ import numpy as np
 
 from aligner.engine.options import Options, matches
 from aligner.judge.metrics import measure, rms
+from aligner.model.grid import snapped
 from aligner.pairing.pair import Pair
 from aligner.trace.tensor import Array, Quant
-
-FITTED = ", scale fitted"
-GUESSED = ", scale guessed"
-"""The ends of `Pair.matched`. A faulty layer fits no scale."""
 
 
 def scaled(pair: Pair, expected: Callable[[], Array | None], options: Options) -> Pair:
@@ -28,7 +24,7 @@ def scaled(pair: Pair, expected: Callable[[], Array | None], options: Options) -
     if "32" in pair.dtype and measure(replace(pair, dtype="float32").values(), values).rel_l2 < 0.01:
         return pair  # floats that were declared as integers
     fitted = replace(pair, scale=_fit(pair.values().reshape(-1), values.reshape(-1)))
-    return replace(fitted, matched=pair.matched + (FITTED if misfit(fitted, values) < 1 else GUESSED))
+    return replace(fitted, scaling="fitted" if misfit(fitted, values) < 1 else "guessed")
 
 
 def misfit(pair: Pair, expected: Array) -> float:
@@ -43,19 +39,12 @@ def misfit(pair: Pair, expected: Array) -> float:
 
 
 def _fit(integers: Array, expected: Array) -> Quant:
-    """A scale near a power of two is that power. After a gross fault only the sizes are left to go by."""
+    """After a gross fault only the sizes are left to go by."""
     inside = (integers > integers.min()) & (integers < integers.max()) & np.isfinite(expected)
     q, real = (side[inside if inside.sum() >= 8 else ...].astype(np.float64) for side in (integers, expected))
     related = measure(q - q.mean(), real - real.mean()).cosine > 0.9
     if related and np.ptp(real):
         slope, intercept = np.polyfit(real, q, 1)
-        scale, zero = 1 / slope, round(intercept)
-    else:
-        zero = int(integers.min()) if expected.min() >= 0 and integers.min() < -64 else 0
-        scale = (rms(expected) or 1.0) / (rms(integers - zero) or 1.0)
-    power = 2.0 ** round(math.log2(scale))
-    if abs(zero) <= max(0.05 * float(np.abs(q).max(initial=0)), 1) and (
-        not related or abs(scale / power - 1) < 0.12
-    ):
-        return Quant((power,), (0,))
-    return Quant((float(scale),), (zero,))
+        return snapped(float(1 / slope), round(intercept), float(q.std()), trusted=True)
+    zero = int(integers.min()) if expected.min() >= 0 and integers.min() < -64 else 0
+    return snapped((rms(expected) or 1.0) / (rms(integers - zero) or 1.0), zero, 0.0, trusted=bool(zero))

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from aligner.engine.replay import Replay
-from aligner.engine.scales import FITTED, GUESSED, misfit, scaled
+from aligner.engine.scales import misfit, scaled
 from aligner.engine.scene import Scene
 from aligner.engine.survey import survey
 from aligner.judge.metrics import measure
@@ -43,12 +43,12 @@ def with_scales(scene: Scene, pairs: Sequence[Pair]) -> list[Pair]:
 def _with_scale(scene: Scene, bare: Pair) -> Pair:
     fit = partial(scaled, expected=partial(_expected, scene.replay, bare.name), options=scene.options)
     pair = fit(bare)
-    if pair.matched.endswith(GUESSED):
+    if pair.scaling == "guessed":
         # Whether another order is a fault is for the next layer to say, unless a map was flattened into it.
         others = (fit(replace(bare, axes=axes)) for axes in bare.orders() if axes != bare.axes)
-        pair = next((other for other in others if other.matched.endswith(FITTED)), pair)
+        pair = next((other for other in others if other.scaling == "fitted"), pair)
         pair = pair if bare.slot.unflattened and not pair.axes else replace(pair, axes=bare.axes)
-    if not pair.matched.endswith((FITTED, GUESSED)) or pair.axes != bare.axes:
+    if not pair.scaling or pair.axes != bare.axes:
         return pair
     pair, pinned = _as_its_consumers_took_it(scene, bare, pair)
     return pair if pinned else _under_a_mistake(scene, bare, pair)
@@ -56,7 +56,7 @@ def _with_scale(scene: Scene, bare: Pair) -> Pair:
 
 def _as_its_consumers_took_it(scene: Scene, bare: Pair, pair: Pair) -> tuple[Pair, bool]:
     """The scale that leaves the fewest faults, and whether it stands out. A consumer's bias pins it."""
-    replay, fitted = scene.replay, pair.matched.endswith(FITTED)
+    replay, fitted = scene.replay, pair.scaling == "fitted"
     consumers = [replay.placed[name] for name in replay.graph.next_known(replay.placed, bare.name)]
     consumers = [
         consumer for consumer in consumers if consumer.fits and _waits_only_for(replay, consumer, bare)
@@ -85,9 +85,7 @@ def _as_its_consumers_took_it(scene: Scene, bare: Pair, pair: Pair) -> tuple[Pai
     if (fitted and faults(pair) < 1) or not usual:
         return pair, fitted
     steps = {usual * 2.0**k for k in range(-2, 4)} - {pair.grid.step if fitted and pair.grid else 0}
-    guesses = [
-        replace(bare, scale=Quant((step,), (0,)), matched=bare.matched + GUESSED) for step in sorted(steps)
-    ]
+    guesses = [replace(bare, scale=Quant((step,), (0,)), scaling="guessed") for step in sorted(steps)]
     costs = {option: faults(option) for option in (pair, *guesses)}
     best = min(
         costs, key=lambda o: costs[o] + _oddness(replay, o) + (o is not pair) * (0.95 if fitted else 0.01)

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from aligner.engine import sizes
+from aligner.engine import fixed_point, sizes
 from aligner.engine.check import Check
 from aligner.engine.diagnosis import Diagnosis
 from aligner.engine.practice import Practice
 from aligner.engine.replay import Replay
-from aligner.engine.scales import FITTED, GUESSED
 from aligner.engine.tokens import first_wrong_position
 from aligner.judge.evidence import Evidence
 from aligner.judge.levelling import levelling, seen_through
@@ -22,8 +21,6 @@ from aligner.judge.verdict import floor_of
 from aligner.model import integer
 from aligner.model.node import LINEAR, RECURRENT, Node
 from aligner.model.segment import Segment
-from aligner.pairing.outcome import inferred
-from aligner.result import Mistake
 from aligner.trace.tensor import Array
 
 if TYPE_CHECKING:
@@ -114,7 +111,10 @@ class Scene:
         if self.shares(check, self.suspect) and not explanation.shown:
             check.conclude("inherited")
             return
-        mistakes = self._worth(check, explanation, doubtful)
+        mistakes = explanation.mistakes
+        if check.pair.fixed_point:
+            found = {other.finding.cause for other in self.checks.values() if other.finding}
+            mistakes = fixed_point.credible(check, self.feeds(check), explanation, found, doubtful)
         if not mistakes:
             check.conclude("inherited")
             return
@@ -135,32 +135,6 @@ class Scene:
         elif edits := [node for node in explanation.edits if node.output in inner]:
             self.replay = self.replay.edited(edits)
             self.mended.update(node.output for node in edits if check.status == "fault")
-
-    def _worth(self, check: Check, explanation: Explanation, doubtful: bool) -> list[Mistake]:
-        """In a fixed-point port a gain may be another scale, and a ceiling an inner tensor's range."""
-        mistakes = list(explanation.mistakes)
-        if not check.pair.fixed_point:
-            return mistakes
-        scales = [other.pair.matched for other in (check, *self.feeds(check))]
-        guessed = [matched for matched in scales if matched.endswith(GUESSED)]
-        gains = [m for m in mistakes if m.cause.startswith(("scale.", "quant.shift", "quant.add_scales"))]
-        ceilings = [m for m in mistakes if m.cause == "activation.ceiling"]
-        found = {other.finding.cause for other in self.checks.values() if other.finding}
-        first = mistakes[0]
-        halved = (explanation.error_after or 0) < 0.6 * check.error or first.cause == "quant.accumulator"
-        clear = explanation.shown or (first.nodes and first.cause in found and halved)
-        fitted = any(matched.endswith((GUESSED, FITTED)) for matched in scales)
-        if doubtful and ((guessed and gains) or first in ceilings or not clear):
-            return []
-        if fitted and self.tainted(check) and first.cause == "scale.constant":
-            return []  # the scale of the faulty layer before it may be off by as much
-        unsure = ceilings + gains * fitted
-        if any(map(inferred, guessed)):
-            unsure = mistakes  # neither the layer nor its scale is known
-        return [
-            structs.replace(m, confidence="likely") if m in unsure and m.confidence == "proved" else m
-            for m in mistakes
-        ]
 
     def feeds(self, check: Check) -> list[Check]:
         return [self.checks[name] for name in check.feeds if name in self.checks]

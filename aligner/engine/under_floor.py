@@ -85,8 +85,7 @@ def _in_fixed_point(scene: Scene, check: Check) -> None:
         segment, port = scene.replay.segment(check.pair.name), scene.replay.read(check.pair)
         unclipped = segment.run([replace(segment.nodes[-1], limits=None)])
         check.noise = fixed_point.noise(port, unclipped, grid)
-        too_small = float(np.abs(unclipped).max(initial=0)) / (grid.step * np.ptp(grid.limits) / 2)
         biased = fixed_point.truncation(port, segment.output, grid) if check.weighted else None
-        clipped = None if scene.tainted(check) else fixed_point.saturation(check.noise, too_small)
+        clipped = None if scene.tainted(check) else fixed_point.saturation(check.noise, unclipped, grid)
         if mistake := clipped or biased:
             check.blame([mistake], scene.options, complete=True)

@@ -76,3 +76,13 @@ def power_above(values: Array) -> float:
     """The least power of two that holds these values, as a fixed-point range does; 0 if there is none."""
     largest = float(np.abs(values).max(initial=0))
     return 2.0 ** math.ceil(math.log2(largest)) if 0 < largest < math.inf else 0.0
+
+
+def snapped(scale: float, zero: int, spread: float, trusted: bool) -> Quant:
+    """A fitted scale near a power of two is that power, and so is any that cannot be `trusted`.
+
+    `spread` is the integers' standard deviation, beside which a small zero point is none.
+    """
+    power = 2.0 ** round(math.log2(scale))
+    affine = abs(zero) > 0.2 * spread + 1 or abs(scale / power - 1) > 0.12
+    return Quant((scale,), (zero,)) if trusted and affine else Quant((power,), (0,))

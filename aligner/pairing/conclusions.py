@@ -6,6 +6,7 @@ from aligner.pairing.dump import Dump
 from aligner.pairing.expected import Expectations, Placement, merit
 from aligner.pairing.hypothesis import Doubts
 from aligner.pairing.outcome import AMBIGUOUS, BY_LIKENESS, BY_ORDER, BY_SIZE, Match, Outcome
+from aligner.pairing.pair import BY_TOKEN
 from aligner.pairing.sketch import LIKE
 from aligner.trace.naming import some
 
@@ -42,6 +43,9 @@ class Conclusions:
             nothing = f"{name} pairs with no tensor of the reference, by name or by content."
             return self._ambiguous(name, slots, or_none=True) or nothing
         slot, how, near = placement.slot, self._how(placement), placement.likeness.near
+        if placement.reading and placement.reading.axes == BY_TOKEN and not near:
+            plain = self.network.as_it_lies(slot)
+            slot = slot if self._name(plain) in self.by_name else plain
         certain = near or how == _BY_CONSUMER
         if slots and self.network.ops[max(slot, *slots)] in ("Relu", "Clip") and not near:
             # A dump before or after a ReLU serves its consumer alike, and most ports fuse the two.
@@ -54,7 +58,8 @@ class Conclusions:
                 s for s in slots if self.network.same_step(slot, s) and self._name(s) not in self.by_name
             }
             slot, slots = slot if near else max([slot, *steps]), slots - steps
-        ambiguous = self._ambiguous(name, {slot, *slots}, or_none=None in rivals and not certain)
+        stray = None in rivals and not certain and not self.network.is_output(slot)
+        ambiguous = self._ambiguous(name, {slot, *slots}, or_none=stray)
         return ambiguous or Match(self._name(slot), how, near and not dump.original)
 
     def is_weak(self, dump: Dump) -> bool:

@@ -112,7 +112,7 @@ class Supposed:
             unscaled = ours.integers and not grid and "float" in (form.dtype or "")
             if unscaled and self.network.quantised:
                 continue  # a quantised model has a tensor with a grid for these integers
-            scale = fitted_scale(ours, sketch) if unscaled else None
+            scale = fitted_scale(ours, sketch, reading.dtype) if unscaled else None
             grid = Grid(scale, reading.dtype) if scale else grid
             like = likeness(ours, sketch.clipped(grid) if scale and sketch and grid else sketch, grid)
             placements.append(Placement(dump, slot, reading, like, bool(self.key(slot)), unscaled, scale))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -36,6 +37,11 @@ class Network:
         ]
         self.quantised = any(slot.grid for slot in slots)
         self.ops = [graph.producer[slot.name].op if graph else slot.op for slot in slots]
+        for index in (index for index, op in enumerate(self.ops) if op == "Transpose" and graph):
+            shapes = (self.forms[other].shape for other in (index, *self.sources[index]))
+            sizes = {tuple(size for size in shape if size > 1) for shape in shapes}
+            if len(sizes) == 1 and len(long := sizes.pop()) == len(set(long)):
+                self.ops[index] = "Reshape"  # it moves only axes of length 1
 
     def _shaped(self, slot: Slot) -> Slot:
         """A headerless reference is a row of values."""
@@ -101,12 +107,41 @@ class Network:
         """Whether nothing but copies follow it."""
         return all(self.ops[reader] in COPIES and self.is_output(reader) for reader in self.readers[index])
 
-    def in_place(self, index: int) -> Iterator[int]:
-        """The next few layers that a port may compute in this one's buffer."""
+    def as_it_lies(self, index: int) -> int:
+        """For heads that lie token by token: the neighbouring layer that has them so. Else itself."""
+        (*others, reader) = self.readers[index] or [index]
+        steps = [(source, index) for source in self.sources[index][:1]] + [(reader, reader)] * (not others)
+        batch, heads, tokens, size = self.forms[index].shape
+        shapes = ((batch, tokens, heads, size), (batch, tokens, heads * size))
+        return next(
+            (s for s, by in steps if self.ops[by] in _TRANSPOSES and self.forms[s].shape in shapes), index
+        )
+
+    @cached_property
+    def twins(self) -> dict[int, list[int]]:
+        """The other layers of its size that are made in the same way from one tensor, as Q, K and V are."""
+        alike = defaultdict(list)
+        for index in range(len(self.slots)) if self.graph and self.graph.attends else ():
+            alike[self._recipe(index)].append(index)
+        return {
+            i: [other for other in same if other != i] for same in alike.values() if same[1:] for i in same
+        }
+
+    def _recipe(self, index: int) -> Hashable:
+        steps = [index]
+        while len(sources := self.sources[steps[-1]]) == 1 and len(steps) < 4:
+            if len(self.readers[sources[0]]) > 1:
+                return sources[0], self.forms[index], *(self.ops[step] for step in steps)
+            steps += sources
+        return index
+
+    def in_place(self, index: int, moves: bool = False) -> Iterator[int]:
+        """The next few layers that a port may compute in this one's buffer; with `moves`, transposes too."""
+        ops = _IN_PLACE.union(_TRANSPOSES) if moves else _IN_PLACE
         size = math.prod(self.forms[index].shape)
         for _ in range(4):
             readers = self.readers[index]
-            if not readers or not all(self.ops[reader] in _IN_PLACE for reader in readers):
+            if not readers or not all(self.ops[reader] in ops for reader in readers):
                 return
             index = readers[-1]  # x * sigmoid(x) reads x twice
             if math.prod(self.forms[index].shape) != size:
@@ -126,11 +161,16 @@ class Network:
         last = max(self.readers[max(self.in_place(index), default=index)], default=index)
         return max(self.in_place(last), default=last)
 
+    def gets_a_bias(self, index: int) -> bool:
+        readers = self.readers[index]
+        ops = [self.ops[step] for step in (index, *readers)]
+        return ops == ["MatMul", "Add"] and self.sources[readers[0]] == [index]
+
     def roles(self) -> Iterator[tuple[str, str, str]]:
         """For each layer: its operator, what a port may fuse it with, and whether a block may end with it."""
         fusions = self.graph.fusions if self.graph else {}
         activated = {fusion.node.inputs[0] for fusion in fusions.values()}
-        furthest, joined = 0, False
+        furthest, joined, attended = 0, False, False
         for index, slot in enumerate(self.slots):
             readers, op = self.readers[index], self.ops[index]
             following = self.ops[readers[0]] if len(readers) == 1 else ""
@@ -140,20 +180,17 @@ class Network:
                 role = "inner"
             elif self.is_output(index):
                 role = "output"
-            elif following == "BatchNormalization":
+            elif following == "BatchNormalization" or self.gets_a_bias(index):
                 role = "norm"
             elif following in ACTIVATIONS or slot.name in activated:
                 role = "activation"
             else:
                 role = "add" if following == "Add" else "layer"
-            joined = joined or furthest > index
+            joined, attended = joined or furthest > index, attended or op == "Softmax"
             if furthest > index or role != "layer":
-                yield op, role, ""
+                yield op + following * (role == "activation"), role, ""
             else:  # all paths go through it
-                yield (
-                    op,
-                    role,
-                    "join" if joined else "neck" if op in (*LINEAR, "BatchNormalization") else "cut",
-                )
-                joined = False
+                plain = "neck" if op in (*LINEAR, "BatchNormalization") else "cut"
+                yield op, role, ("halfway" if attended else "join") if joined else plain
+                joined = attended = False
             furthest = max([furthest, *readers])

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import Literal
 
 import numpy as np
 
@@ -47,6 +48,8 @@ class Pair:
     """Big-endian."""
     scale: Quant | None = None
     """For integers whose scale neither side declares."""
+    scaling: Literal["", "fitted", "guessed"] = ""
+    """How that was found, unless the user states it. A faulty layer fits no scale."""
 
     @classmethod
     def of(cls, tensor: Tensor, slot: Slot, matched: str) -> Pair:

@@ -94,7 +94,7 @@ class Search:
         back = [(a, b) for a, b in itertools.pairwise(slots) if b < a]
         if self.network.graph is None:
             return len(back) > len(slots) / 3
-        return sum(self.network.ancestors[a] >> b & 1 for a, b in back) > len(slots) / 10
+        return sum(self.network.ancestors[a] >> b & 1 for a, b in back) > max(len(slots) / 10, len(slots) > 3)
 
     def _in_order(
         self, series: Sequence[Dump], named: Mapping[Dump, int], given: Mapping[int, Placement]
@@ -106,9 +106,13 @@ class Search:
             plain = self.plain.get(dump)
             if plain is None or (named[dump] != plain.slot if dump in named else plain.slot in taken):
                 break
+            if any(
+                twin < plain.slot and twin not in taken for twin in self.network.twins.get(plain.slot, ())
+            ):
+                break  # the port may have them mixed up
             start.append(plain)
             taken.add(plain.slot)
-        if len(start) < len(series):
+        if len(start) < len(series) or not any(map(self.network.is_output, taken)):
             front = max((placement.slot for placement in start), default=0)
             reaching = (n for n, placement in enumerate(start) if self.network.reach(placement.slot) >= front)
             del start[next(reaching, 0) :]  # a ReLU may be missing after a dump that is right

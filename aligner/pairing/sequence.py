@@ -22,6 +22,8 @@ from aligner.pairing.sketch import CLEAR, DEAD, LIKE, Likeness
 from aligner.trace.tensor import Array
 
 _LEFT_OUT = 7.0  # the cost of an in-place step that the port did not make
+_BIAS_LEFT_OUT = 3.0  # hardly a port dumps a product before its bias
+_MIXED_UP = 4.0  # of a layer that holds what its twin should
 _OTHER_WAY = 3.0  # of a type or layout that differs from the last dump's
 _REPEATED = 4.0  # of a layer whose output is an earlier dump over again
 
@@ -76,6 +78,7 @@ class _Step:
         found: tuple[Hypothesis, int] | None = None
         for parent in beam:
             supposed = Supposed(self.expectations, parent.placed)
+            children += self._placed(parent, self._mixed_up(parent, supposed))
             if found:
                 children += self._alongside(parent, supposed, *found)
                 continue
@@ -125,7 +128,8 @@ class _Step:
 
     def _left_out(self, parent: Hypothesis, supposed: Supposed, best: Placement) -> Iterator[Placement]:
         """The dump is right so far. But a port that forgets a ReLU, or a transpose, hands on just that."""
-        least = Likeness(best.likeness.gain - _LEFT_OUT)
+        cost = _BIAS_LEFT_OUT if self.network.gets_a_bias(best.slot) else _LEFT_OUT
+        least = Likeness(best.likeness.gain - cost)
         for slot in (best.slot, *(self.network.in_place(best.slot) if self.named is None else ())):
             if slot != best.slot and (parent.taken | self.reserved) >> slot & 1:
                 return
@@ -138,6 +142,16 @@ class _Step:
                     yield placement._replace(likeness=max(least, placement.likeness))
                 elif slot != best.slot:
                     yield placement
+
+    def _mixed_up(self, parent: Hypothesis, supposed: Supposed) -> Iterator[Placement]:
+        """The dump has V's values. But it is Q, if the port has their weights swapped and keeps the order."""
+        for slot in self._next(parent) if self.network.twins and self.named is None else ():
+            twins = self.network.twins.get(slot, ())
+            if any(twin < slot and not parent.taken >> twin & 1 for twin in twins):
+                continue
+            theirs = max(filter(None, (supposed.best(self.dump, t) for t in twins)), key=merit, default=None)
+            if theirs and theirs.likeness.near and not self.dump.original:
+                yield theirs._replace(slot=slot, likeness=Likeness(theirs.likeness.gain - _MIXED_UP))
 
     def _misfits(
         self, parent: Hypothesis, supposed: Supposed, fitting: Sequence[Placement], leading: bool

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from aligner.judge.levelling import MASKED
-from aligner.model.grid import Grid
+from aligner.model.grid import Grid, power_above, snapped
 from aligner.pairing.pair import Axes
 from aligner.trace.tensor import Array, Quant, Shape
 
@@ -45,10 +45,13 @@ class Sketch(NamedTuple):
     def integers(self) -> bool:
         return self.lowest is not None
 
+    @property
+    def values(self) -> Array:
+        return self.direction * self.spread * math.sqrt(self.direction.size) + self.mean
+
     def clipped(self, grid: Grid) -> Sketch:
         """As a port that saturates would hold the values."""
-        values = self.direction * self.spread * math.sqrt(self.direction.size) + self.mean
-        held = np.clip(values, *grid.real(np.array(grid.limits)))
+        held = np.clip(values := self.values, *grid.real(np.array(grid.limits)))
         return self if np.array_equal(held, values) else Sketch.of(held)._replace(negative=self.negative)
 
     @classmethod
@@ -109,15 +112,16 @@ def likeness(dump: Sketch, expected: Sketch | None, grid: Grid | None) -> Likene
     return Likeness(gain, near, near and error <= noise)
 
 
-def fitted_scale(dump: Sketch, expected: Sketch | None) -> Quant | None:
-    """For integers whose scale nobody declares: the one that suits best, or a power of two that is near."""
-    if expected is None or not (dump.spread and expected.spread) or dump.direction.size < 8:
+def fitted_scale(dump: Sketch, expected: Sketch | None, dtype: str) -> Quant | None:
+    """For integers whose scale nobody declares: the one that suits best."""
+    if expected is None or not expected.spread or dump.direction.size < 8:
         return None
+    related = bool(dump.direction @ expected.direction > 0.9)
+    top = np.iinfo(dtype).max + 1
+    if not related and dump.spread < top / 1000:  # a fault has left nothing to fit, so the usual one stands
+        return Quant((power_above(expected.values) / top,), (0,))
     scale = expected.spread / dump.spread
-    zero, power = round(dump.mean - expected.mean / scale), 2.0 ** round(math.log2(scale))
-    affine = abs(zero) > 0.2 * dump.spread + 1 or abs(scale / power - 1) > 0.12
-    related = dump.direction @ expected.direction > 0.9
-    return Quant((scale,), (zero,)) if related and affine else Quant((power,), (0,))
+    return snapped(scale, round(dump.mean - expected.mean / scale), dump.spread, related)
 
 
 def rough_gains(cosines: Array, count: int) -> Array:

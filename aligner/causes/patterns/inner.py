@@ -191,12 +191,14 @@ def _gains(view: View, sites: Sequence[Site]) -> Pattern | None:
     def moved(params: Array, mean: Array, size: float, y: Array) -> Array:
         """`params` holds each channel's change of gain about its mean, and of mean."""
         gain, offset = 1 + params[0], size * params[1] - params[0] * mean
-        return y * per_channel(gain.astype(y.dtype), y) + per_channel(offset.astype(y.dtype), y)
+        return np.asarray(y * per_channel(gain, y) + per_channel(offset, y), y.dtype)
 
     def run(params: Array) -> Array:
         parts = zip(sites, np.split(params, cuts, 1), means, sizes, strict=True)
         return segment.run(
-            site.biased.writing(partial(moved, *rest)) for site, *rest in parts if rest[0].any()
+            site.biased.writing(partial(moved, part, mean, size))
+            for site, part, mean, size in parts
+            if part.any()
         )
 
     # Where no later node mixes the channels, one run probes them all.

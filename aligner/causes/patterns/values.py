@@ -145,7 +145,7 @@ def curve(view: View) -> Pattern | None:
         return None
     stray = np.abs(error[1:-1])[~follows].max(initial=0)
     complete = bool(stray <= 3 * np.abs(error[1:-1])[follows].max())
-    levels = np.unique(port).size if not evidence.grid else 0
+    levels = np.unique(port).size if not (evidence.grid or evidence.blur.bits) else 0
     at = int(np.abs(error).argmax())
     worst = f"at {z[at]:.4g} it gives {port[at]:.6g} for {port[at] - error[at]:.6g}"
     if 2 < levels < 0.3 * np.unique(view.expected).size:
