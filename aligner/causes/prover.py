@@ -25,9 +25,7 @@ def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
     seen = {name for name, _ in known}
     if "norm.eps" in seen and (again := _folded_epsilon(evidence, budget, expected=True, exactly=True)):
         return again
-    outcome = (
-        search(evidence, budget, 0.85, known, slips=SLIPS) if evidence.segment else Outcome([], [], True)
-    )
+    outcome = search(evidence, budget, 0.8, known, slips=SLIPS) if evidence.segment else Outcome([], [], True)
     if outcome.best and outcome.best.healthy and (outcome.best.candidate.cause.listed or outcome.convincing):
         return explained_by([outcome], outcome.proved)
     steps = sorted((trial for trial in outcome.trials if trial.candidate.cause.listed), key=promise)
@@ -75,7 +73,7 @@ def _in_part(
     return (
         Explanation([pattern.mistake], pattern.error_after)
         if pattern
-        else Explanation([unexplained(evidence)])
+        else Explanation([unexplained(evidence, outcome.thorough)])
     )
 
 

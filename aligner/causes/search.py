@@ -114,7 +114,7 @@ def search(
     if not contest.decided and budget.within(share / 3):  # else their turn would never come
         rare += candidates(evidence, slips)
     contest.run(turns.of(rare))
-    return Outcome(contest.trials, contest.matches, not contest.queue or contest.settled(), known)
+    return Outcome(contest.trials, contest.matches, contest.thorough, known)
 
 
 def _made_before(
@@ -144,6 +144,8 @@ class _Contest:
     matches: list[Trial] = field(default_factory=list)
     """The leader first."""
     neighbours: set[str] = field(default_factory=set)
+    dropped: bool = False
+    """Whether time ran out for a candidate that had left the queue."""
 
     @property
     def decided(self) -> bool:
@@ -155,7 +157,7 @@ class _Contest:
 
     def run(self, more: Iterator[Candidate]) -> None:
         self._rivals_first(more)
-        for tried, passed in in_parallel(lambda item: _checked(*item), self._pending(more)):
+        for tried, passed in in_parallel(self._in_time, self._pending(more)):
             if tried:
                 self.trials.append(tried)
                 self.turns.seen(tried.candidate, tried.effect)
@@ -167,7 +169,11 @@ class _Contest:
                     self.neighbours = _around(self.bench.segment, tried.candidate.places)
                 self._rivals_first(more)
 
-    def settled(self) -> bool:
+    @property
+    def thorough(self) -> bool:
+        return not self.dropped and (not self.queue or self._settled())
+
+    def _settled(self) -> bool:
         """An error that falls a hundredfold in many values is not also made by a mistake somewhere else."""
         leader = self.matches[0] if self.matches else None
         strong = leader and leader.drop > 100 and leader.healthy and self.bench.evidence.port.size >= 10
@@ -176,11 +182,19 @@ class _Contest:
     def _pending(self, more: Iterator[Candidate]) -> Iterator[tuple[Bench, Candidate]]:
         while True:
             self.queue += islice(more, not self.queue)
-            if not self.queue or self.settled():
-                return
-            if not self.budget.within(self.share + 0.5 * self._is_near(self.queue[0])):
+            if not self.queue or self._settled() or not self._has_time(self.queue[0]):
                 return
             yield self.bench, self.queue.popleft()
+
+    def _has_time(self, candidate: Candidate) -> bool:
+        return self.budget.within(self.share + 0.5 * self._is_near(candidate))
+
+    def _in_time(self, item: tuple[Bench, Candidate]) -> tuple[Trial | None, bool]:
+        """A few candidates wait for each worker, and one run of a large segment is slow."""
+        if self.matches or self.budget.spent < (self.share + 0.05) * self.budget.seconds:
+            return _checked(*item)
+        self.dropped = True
+        return None, False
 
     def _rivals_first(self, more: Iterator[Candidate]) -> None:
         if self.matches:

@@ -45,7 +45,7 @@ class Diagnosis:
         if not self.practice.why:
             start = time.monotonic()
             self.practice = learn()
-            self._debt = 0 if self.practice.why else min(time.monotonic() - start, self.options.budget / 3)
+            self._debt = 0 if self.practice.why else time.monotonic() - start
         return self.practice
 
     def adopt(self, practice: Practice) -> Practice:

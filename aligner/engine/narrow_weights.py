@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from aligner.model.graph import Graph
 from aligner.model.node import Node, Rewrite
 from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
+from aligner.threads import in_parallel
 from aligner.trace.tensor import Array
 
 if TYPE_CHECKING:
@@ -26,19 +28,27 @@ if TYPE_CHECKING:
 
 _ASKED = 5  # layers
 _MENDED, _CURED = 2.5, 20  # times less error; chance can give the first, where few values carry the error
-_MANY = 8  # layers, over which every way of rounding changes the output by about as much
+_MANY = 1 << 23  # weights, over which every way of rounding changes the output by about as much
 
 
 def _normal_float16(weights: Array) -> Array:
     """ncnn's converter makes subnormal numbers zero."""
-    return np.where(np.abs(weights) < 2.0**-14, np.float32(0), FLOAT16.round(weights))
+    return np.asarray(keep_bits(weights, 10) * (np.abs(weights) >= 2.0**-14))
 
 
-_CONVERSIONS: Sequence[tuple[Precision, Rewrite]] = (
-    (BFLOAT16, BFLOAT16.round),
-    (FLOAT16, FLOAT16.round),
-    (FLOAT16, _normal_float16),
-    (BFLOAT16, partial(keep_bits, bits=7, truncate=True)),
+class _Conversion(NamedTuple):
+    precision: Precision
+    rounding: Rewrite
+    least: float = 0.2
+    most: float = 5
+    """The error that it makes over many layers, as a multiple of what plain rounding makes."""
+
+
+_CONVERSIONS = (
+    _Conversion(BFLOAT16, BFLOAT16.round),
+    _Conversion(FLOAT16, FLOAT16.round),
+    _Conversion(FLOAT16, _normal_float16, most=12),
+    _Conversion(BFLOAT16, partial(keep_bits, bits=7, truncate=True), least=0.7, most=12),
 )
 
 
@@ -69,7 +79,7 @@ def without_subnormal_weights(segment: Segment, graph: Graph) -> Segment:
 
 def most_by_rounding(segment: Segment, graph: Graph, precision: Precision) -> float:
     """The largest rms error that any way of rounding the weights makes."""
-    roundings = (rounding for format_, rounding in _CONVERSIONS if format_ is precision)
+    roundings = (way.rounding for way in _CONVERSIONS if way.precision is precision)
     ways = (edits for rounding in roundings for group in _ways(segment, graph, rounding) for edits in group)
     return max(measure(segment.run(edits), segment.output).rms for edits in ways)
 
@@ -80,26 +90,35 @@ def curing(segment: Segment, graph: Graph, port: Array) -> Precision | None:
 
 
 def _drops(segment: Segment, graph: Graph, port: Array) -> Iterator[tuple[Precision, float]]:
-    """By how much each way of rounding the weights cuts the error."""
-    expected, large = segment.values[segment.target], len(_layers(segment, graph)) > _MANY
+    """By how much each way of rounding the weights cuts the error.
+
+    A large segment is slow to run, so there a rounding of the wrong size or direction is not refined.
+    """
+    expected = segment.values[segment.target]
+    large = sum(layer.weights.size for layer in _layers(segment, graph)) > _MANY
     error = measure(port, expected).rel_l2
     size = math.nan  # the change that a unit of rounding makes, once one run has shown it
-
-    def trials(precision: Precision, rounding: Rewrite) -> Iterator[Array]:
-        """A large segment is slow to run, so a rounding of the wrong size or direction is not refined."""
-        for ways in _ways(segment, graph, rounding):
-            for edits in filter(None, ways):
-                if large and (size * precision.unit < error / 12 or size * precision.unit > 5 * error):
-                    return
-                yield (output := segment.run(edits))
-                if large and measure(output - expected, port - expected).cosine < 0.1:
-                    break
-
     with suppress(ReplayError):
-        for precision, rounding in _CONVERSIONS:
-            for output in trials(precision, rounding) if error >= precision.unit / 100 else ():
-                size = measure(output, expected).rel_l2 / precision.unit if math.isnan(size) else size
+        for precision, rounding, least, most in _CONVERSIONS:
+            unlike = error < least * size * precision.unit or error > most * size * precision.unit
+            if error < precision.unit / 100 or (large and unlike):
+                continue
+            groups = [ways for ways in _ways(segment, graph, rounding) if ways[0]]
+            firsts = list(in_parallel(segment.run, (first for first, _ in groups)))
+            size = measure(firsts[0], expected).rel_l2 / precision.unit if math.isnan(size) else size
+            refined = (
+                second
+                for (_, second), output in zip(groups, firsts, strict=True)
+                if not large or _alike(output - expected, port - expected, expected)
+            )
+            for output in itertools.chain(firsts, in_parallel(segment.run, refined)):
                 yield precision, error / (measure(port, output).rel_l2 or 1e-300)
+
+
+def _alike(effect: Array, error: Array, output: Array) -> bool:
+    """Whether they point the same way, apart from the gain on the output that any change has in it."""
+    size = np.vdot(output, output) or 1
+    return measure(*(side - np.vdot(side, output) / size * output for side in (effect, error))).cosine > 0.1
 
 
 def _ways(segment: Segment, graph: Graph, rounding: Rewrite) -> Iterator[list[list[Node]]]:

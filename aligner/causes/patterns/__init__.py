@@ -130,7 +130,7 @@ def folded_epsilon(evidence: Evidence, budget: Budget, expected: bool) -> Patter
     return pattern if clear and enough else None
 
 
-def unexplained(evidence: Evidence) -> Mistake:
+def unexplained(evidence: Evidence, thorough: bool) -> Mistake:
     if not (alike := evidence.port.shape == evidence.expected.shape):
         expected = evidence.expected
         message = (
@@ -140,6 +140,7 @@ def unexplained(evidence: Evidence) -> Mistake:
     else:
         message = "No known mistake fits. " + places.summary(evidence)
     advice = next_tap(evidence.segment)
+    advice += "" if thorough else " Time ran out before every mistake was tried: raise --budget."
     if evidence.exact and not evidence.healthy and alike and rms(evidence.error) < 0.05 * rms(evidence.port):
         advice += " No dump shows it, but if the port computes in 16 bits, say so with --precision."
     return Mistake(cause="unknown", confidence="unknown", message=message, advice=advice.strip())

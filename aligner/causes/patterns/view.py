@@ -57,7 +57,7 @@ class View:
         return View(evidence, self._budget)
 
     def can_afford(self, seconds: float) -> bool:
-        return seconds < 0.02 or self._budget.within(1.25 - seconds / self._budget.seconds)
+        return seconds < 0.02 or self._budget.within(1.2 - seconds / self._budget.seconds)
 
     @cached_property
     def finite(self) -> bool:
