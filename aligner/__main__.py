@@ -6,6 +6,8 @@ import sys
 
 _COMPARING = ("compare", "bisect", "extract", "pair")
 _BLAS_THREADS = "OPENBLAS_NUM_THREADS"
+_KEPT_BY_MALLOC = 30 << 20
+"""Once it has freed a block this large, glibc reuses smaller ones instead of asking for fresh pages."""
 
 
 def run() -> int:
@@ -13,9 +15,10 @@ def run() -> int:
     if sys.argv[1:2] and sys.argv[1] in _COMPARING and _BLAS_THREADS not in os.environ:
         # Work is spread over tensors, not within one. The port that a command starts must not inherit this.
         os.environ[_BLAS_THREADS] = "1"
-        import numpy  # noqa: F401
+        import numpy
 
         del os.environ[_BLAS_THREADS]
+        numpy.empty(_KEPT_BY_MALLOC, "uint8")
     from aligner.cli import main
 
     code = main()

@@ -11,7 +11,7 @@ from aligner.pairing.pair import Pair
 from aligner.result import Metrics
 from aligner.trace.tensor import Array
 
-_PART = 1 << 18  # values
+_PART = 1 << 20  # values
 _TRANSPOSED_PART = 1 << 21
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from aligner.result import Metrics
 from aligner.trace.tensor import Array, Shape
 
-BLOCK = 1 << 16
+BLOCK = 1 << 18
 
 
 def measure(port: Array, expected: Array) -> Metrics:
