@@ -217,3 +217,47 @@ class TestSamples:
 
         report = aligner.compare(tiny_ref, [port(after=racy(seed)) for seed in range(3)], budget=0.3)
         assert named(report) == [("a", "memory.unstable", "likely")]
+
+
+def test_a_convolution_that_works_in_place_is_proved(tiny_ref):
+    buffer = port()["stem"].copy()
+    for row in range(buffer.shape[2]):
+        buffer[:, :, row] = port(after={"stem": lambda _: buffer})["a"][:, :, row]
+    for taps in (None, tiny.BLOCKS):
+        (finding,) = aligner.compare(
+            tiny_ref, port(after={"a": lambda _: buffer}, taps=taps), budget=20
+        ).findings
+        assert (finding.cause, finding.confidence) == ("memory.aliasing", "proved")
+        assert finding.params["port"] == "in place, by row"
+
+
+def test_a_tap_that_every_layer_drops_is_proved_inside_blocks(tiny_ref):
+    mask = np.append(np.ones(8), 0).reshape(3, 3)
+    dumps = port(weights=dict.fromkeys(tiny.CONVS, lambda w: w * mask), taps=("block", "logits"))
+    first, _ = aligner.compare(tiny_ref, dumps, budget=20).findings
+    assert (first.cause, first.confidence, len(first.nodes)) == ("window.tap", "proved", 3)
+
+
+def scrambled(y):
+    return y + 0.1 * np.random.default_rng(0).normal(size=y.shape)
+
+
+def test_a_slight_error_is_no_fold_along_the_wrong_axis(tiny_ref):
+    dumps = port(after={"b.bn": lambda y: y + 1e-3 * (scrambled(y) - y)})
+    assert named(aligner.compare(tiny_ref, dumps)) == [("b.bn", "precision.noise", "likely")]
+
+
+def test_an_unexplained_layer_gets_the_cause_of_most_others_and_cannot_be_accepted_by_it(tiny_ref):
+    flipped = dict.fromkeys(tiny.CONVS, lambda w: w[:, :, ::-1, ::-1])
+    dumps = port(weights=flipped, after={"down": lambda y: 3 * scrambled(y) ** 2})
+    *others, last = aligner.compare(tiny_ref, dumps).findings
+    assert [(f.cause, f.confidence) for f in others] == [("weights.flipped", "proved")] * 3
+    assert (last.layer, last.cause, last.confidence) == ("down", "weights.flipped", "likely")
+    assert last.message.startswith("Not shown here, but 3 other layers")
+    assert aligner.compare(tiny_ref, dumps, accept="weights.flipped").verdict == "diverged"
+
+
+def test_a_layer_without_that_operator_does_not_get_the_cause_of_the_others(tiny_ref):
+    flipped = dict.fromkeys(tiny.CONVS, lambda w: w[:, :, ::-1, ::-1])
+    last = aligner.compare(tiny_ref, port(weights=flipped, after={"logits": scrambled})).findings[-1]
+    assert last.layer == "logits" and last.cause != "weights.flipped"

@@ -299,3 +299,11 @@ def test_the_documented_script_bisects_past_a_commit_that_cannot_be_judged(ports
     git(tmp_path, "bisect", "start", commits[-1], commits[0])
     assert f"{commits[4]} is the first bad commit" in git(tmp_path, "bisect", "run", "sh", "judge.sh")
     assert f"skip {commits[2]}" in git(tmp_path, "bisect", "log")
+
+
+def test_trying_one_case_leaves_the_reports_of_the_night_alone(tmp_path):
+    write_suite(tmp_path, "".join(f'[[case]]\nname = "{name}"\n{SAVED}' for name in "ab"))
+    _, whole = nightly(tmp_path)
+    assert nightly(tmp_path, "--case", "a")[1] == whole and whole.keys() == {"a", "b"}
+    assert len(json.loads((tmp_path / "site/partial/report.json").read_text())["cases"]) == 1
+    assert nightly(tmp_path, "--case", "a", site="elsewhere")[1].keys() == {"a"}

@@ -93,6 +93,8 @@ def command(
     else:
         from aligner.nightly.runner import run_cases
 
+        if only and not shard:
+            output = site.for_a_part(output)
         if shard or only:
             output.mkdir(parents=True, exist_ok=True)
         else:

@@ -110,7 +110,7 @@ class Constants:
                 explanation.error_after,
             )
             if mistakes[0].cause.partition(".")[0] not in ("norm", "bias", "scale", "precision"):
-                mistakes, complete = [self._differs(pair.name, evidence)], False
+                mistakes, complete = [self._differs(pair.name, evidence, form)], False
         check.blame(mistakes, diagnosis.options, complete, error_after)
         return check, self._edits(pair.name, form, values)
 
@@ -148,9 +148,8 @@ class Constants:
                         0,
                     ):
                         cause = "weights.offset" if offset else "weights.other_layer"
-                        message = f"The port holds {other}" + (
-                            f", from {offset:+,} values on." if offset else "."
-                        )
+                        shift = f", read {abs(offset):,} values too {'late' if offset > 0 else 'early'}"
+                        message = f"The port holds {other}{shift * bool(offset)}."
                         fix = "Check the sizes that are summed to find this tensor in the weights file."
                         params = {"port": offset or other, "reference": 0 if offset else name}
                         return [
@@ -158,11 +157,16 @@ class Constants:
                         ]
         return []
 
-    def _differs(self, name: str, evidence: Evidence) -> Mistake:
-        from aligner.causes.patterns.places import summary
-
+    def _differs(self, name: str, evidence: Evidence, form: _Form) -> Mistake:
+        worst = measure(
+            *(np.moveaxis(side[0], 0, form.out_axis) for side in (evidence.port, evidence.expected))
+        )
         cause = "bias.values" if name in self._biases else "weights.values"
-        message = f"These are not the model's values, in any axis order. {summary(evidence)}"
+        message = (
+            f"These are not the model's values, in any axis order. {evidence.wrong.sum():,} of "
+            f"{evidence.wrong.size:,} are wrong; the worst, at {list(worst.worst_at)}, "
+            f"is {worst.worst_port:.6g} for {worst.worst_expected:.6g}."
+        )
         return Mistake(
             cause=cause, confidence="likely", message=message, fix="Check how they are exported and loaded."
         )

@@ -77,6 +77,8 @@ def name(rules: Sequence[Rule]) -> str:
     """What the evidence allows one to say."""
     if len(rules) == len(RULES):
         return "any"
+    if len(rules) == len(RULES) - 1:
+        return next(f"any but {rule.name}" for rule in RULES if rule not in rules)
     ways = {rule.name.partition(",")[0] for rule in rules}
     return ways.pop() if len(rules) > 1 and len(ways) == 1 else " or ".join(rule.name for rule in rules)
 

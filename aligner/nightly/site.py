@@ -49,6 +49,11 @@ def publish(suite: Suite, batch: Batch, site: Path, accept: bool = False) -> Nig
     return night
 
 
+def for_a_part(folder: Path) -> Path:
+    """Where the reports of a few cases go, so that they never replace those of a whole night."""
+    return folder / "partial" if (folder / HISTORY).exists() else folder
+
+
 def publish_part(suite: Suite, batch: Batch, folder: Path) -> Night:
     """Write the reports of some of a suite's cases. They are no night, so no history is read or kept."""
     cases = tuple(Case(outcome=outcome) for outcome in batch.outcomes)
