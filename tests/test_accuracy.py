@@ -115,6 +115,17 @@ def test_no_wrong_cause_is_called_proved(outcomes):
         ("fixed.activation.missing/stacked.float/11000", "numpy"),  # it saturates, and has no name
         ("fixed.quant.shift_off/separable.float/10001", "numpy"),  # a later block saturates inside
         ("fixed.healthy/separable.float/10020", "numpy"),  # headerless q15
+        (
+            "int8.layout.flatten_order/separable.tflite/17000",
+            "ai_edge_litert",
+        ),  # the model flattens channel-last
+        (
+            "layout.channel_packs/residual.folded/17000",
+            "numpy",
+        ),  # one packed buffer, before and after its ReLU
+        ("fixed.quant.wrapping/separable.float/17000", "numpy"),  # noise decides which values wrap
+        ("fixed.activation.missing/separable.float/17000", "numpy"),  # it equals the tensor before the ReLU6
+        ("sequence.activation.softmax_axis/gpt2.chain/17002", "torch"),  # masked scores, after a fault
         ("memory.in_place/plain.folded/7000", "numpy"),  # a pool inside a block
         ("memory.changed_after_dump/plain.folded/13000", "numpy"),  # few values stand out of bfloat16's noise
         ("activation.lookup_table/plain.folded/16001", "numpy"),  # the same as a truncated argument

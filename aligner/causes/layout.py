@@ -44,6 +44,8 @@ def _misplaced(
     for end in ends if applies(site.y) else ():
         whose = "The port's input" if node.op == INPUT else "This layer's output"
         yield hypothesis(end.writing(rewrite), f"{whose} is mixed up: {what}.")
+    if ends and site.linear and site.linear.norm and applies(site.y):
+        yield hypothesis(node.writing(rewrite), f"The norm's input is mixed up: {what}.", rare=True)
 
 
 @cause(
@@ -98,6 +100,8 @@ def height_and_width(site: Site) -> Iterator[Hypothesis]:
 def flatten_order(site: Site) -> Iterator[Hypothesis]:
     """A feature map flattened in the other order before a dense layer."""
     *_, source = site.graph.originals(site.node.inputs[0])
+    if (turn := site.graph.producer.get(source)) and turn.op == "Transpose":  # a channel-last model's own
+        source = turn.inputs[0]
     shape = next((tensor.shape for tensor in site.earlier if tensor.name == source), ())
     if len(shape) > 2 and shape != site.x.shape and shape[1] > 1 and np.prod(shape[2:]) > 1:
         for rewrite, port, reference in ((last_as_first, "HWC", "CHW"), (first_as_last, "CHW", "HWC")):

@@ -84,7 +84,9 @@ class Trial:
         right = self.hypotheses[0].reference
         if self.bench.evidence.exact or len(self.params) != 1 or not isinstance(right, int | float):
             return True
-        others = (self.params[0] + share * (self.params[0] - right) for share in (-0.25, 0.25))
+        lowest = self.candidate.fitted.lowest if self.candidate.fitted else -math.inf
+        others = [self.params[0] + share * (self.params[0] - right) for share in (-0.25, 0.25)]
+        others = [value for value in others if value >= lowest]
         here, *beside = (self.bench.left_by(self.candidate, (value,)) for value in (self.params[0], *others))
         return min(beside) > 1.15 * here
 

@@ -59,8 +59,11 @@ class Turns:
     def _work(self, candidate: Candidate) -> float:
         """In runs of one layer, times how seldom such a mistake is."""
         node, rare = candidate.example.nodes[0], candidate.example.rare
-        if _far_reaching(candidate) and not candidate.rare:
-            return 4 if rare else 1
+        if _far_reaching(candidate) and candidate.cause.listed:
+            slow = node.op in LINEAR and node.kernel  # its sums are made one term at a time
+            return (20 if slow else 4 if rare else 0.3 if node.op == INPUT else 1) / (
+                4 if candidate.rare else 1
+            )
         work = 1.0 + max(self._depth - self._graph.depth.get(node.output, 0), 0)
         if node.op in LINEAR and any(index == 1 for index, _ in node.reads):
             work += np.size(self._graph.constants.get(node.inputs[1], ())) / 2e5

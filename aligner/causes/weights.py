@@ -47,6 +47,7 @@ def _confusions(shape: Shape, letters: str) -> list[list[tuple[str, str, bool]]]
         usual if len(letters) < 5 else [letters, letters[0] + letters[2:] + letters[1], letters[2:] + "IO"]
     )
     pairs = [(held, letters, False) for held in usual] + [(letters, taken, False) for taken in usual[:3]]
+    pairs += [("OIWH", letters, False)] * (letters == "OIHW")
     pairs += [(held, taken, True) for held in usual for taken in usual]
     pairs += [(*pair, True) for order in every for pair in ((order, letters), (letters, order))]
     probes = np.unravel_index(np.arange(1, 33) * 2654435761 % math.prod(shape), shape)

@@ -22,6 +22,7 @@ from aligner.engine.scene import Scene
 from aligner.engine.survey import describe, outvoted, reread, survey
 from aligner.judge.evidence import Evidence
 from aligner.judge.floor import Judgement
+from aligner.judge.levelling import MASKED
 from aligner.judge.precision import FLOAT16, FLOAT32, PRECISIONS, Precision, coarsest, precision_of
 from aligner.judge.steps import TABLE_ALLOWANCE
 from aligner.judge.verdict import judge
@@ -237,6 +238,10 @@ class Replayed(Scene):
     def _beyond_judging(self, check: Check, segment: Segment) -> bool:
         """An earlier fault fed it NaN, or values that its format cannot hold."""
         values = [*(segment.feeds[name] for name in check.feeds), segment.output]
+        if self.replay.graph.attends and (
+            segment.nodes[0].op == "Softmax" or self.replay.graph.softmax_after(check.pair.name)
+        ):
+            values = [tensor[~(tensor < MASKED)] for tensor in values]
         largest = min(check.precision.largest, 1e18)
         return self.tainted(check) and not all(np.abs(tensor).max(initial=0) < largest for tensor in values)
 

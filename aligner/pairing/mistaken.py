@@ -24,8 +24,12 @@ def by_mistakes(
     doubts: Doubts,
     expectations: Expectations,
     mistaken: Mistaken,
+    anew: bool,
 ) -> dict[int, Placement]:
-    """The placements, with those of the `weak` dumps confirmed or corrected where a mistake shows how."""
+    """The placements, with those of the `weak` dumps confirmed or corrected where a mistake shows how.
+
+    Unless `anew`, only the mistakes that have been met are tried.
+    """
     network, placed = expectations.network, dict(placed)
     roles = list(network.roles())
     habit = {roles[slot] for slot, placement in placed.items() if placement.likeness.near}
@@ -50,7 +54,7 @@ def by_mistakes(
         # Two layers may both give it, and only a few are tried.
         options.sort(key=lambda slot: (roles[slot] not in habit, abs(slot - (guess or [after])[0])))
         if options not in (guess, []) and (
-            found := _best(dump, options[:_LAYERS], Supposed(expectations, sure), mistaken)
+            found := _best(dump, options[:_LAYERS], Supposed(expectations, sure), mistaken, anew)
         ):
             behind = network.ancestors[found.slot] | 1 << found.slot
             kept = {slots[other]: placed[slots[other]] for other in later if not behind >> slots[other] & 1}
@@ -59,11 +63,13 @@ def by_mistakes(
     return placed
 
 
-def _best(dump: Dump, slots: Sequence[int], supposed: Supposed, mistaken: Mistaken) -> Placement | None:
+def _best(
+    dump: Dump, slots: Sequence[int], supposed: Supposed, mistaken: Mistaken, search: bool
+) -> Placement | None:
     """Layers that the port's earlier mistakes explain come first, since they cost next to nothing."""
     found: dict[int, Placement] = {}
     segments = {slot: segment for slot in slots if (segment := _segment(slot, supposed))}
-    for anew in (False, True):
+    for anew in (False, True)[: 1 + search]:
         for slot, segment in segments.items():
 
             def reading(output: Array, slot: int = slot) -> Placement | None:

@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from aligner.pairing.dump import Dump
 from aligner.pairing.expected import Expectations, Placement, Supposed, merit
-from aligner.pairing.sketch import LIKE
+from aligner.pairing.sketch import CLEAR
 
 _TRIALS = 64  # for one consumer
 
@@ -32,7 +32,7 @@ def with_steps_left_out(
             trial = {s: p for s, p in placed.items() if p not in feeds} | {p.slot: p for p in moved}
             found = Supposed(expectations, trial).best(placed[slot].dump, slot)
             clear = found and (
-                found.likeness.near or (found.unscaled and merit(found) > merit(placed[slot]) + LIKE)
+                found.likeness.near or (found.unscaled and merit(found) > merit(placed[slot]) + CLEAR)
             )
             if found and clear and len(trial) == len(placed):
                 placed = trial | {slot: found}

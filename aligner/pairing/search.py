@@ -65,10 +65,11 @@ class Search:
         if self.network.graph:
             placed = with_steps_left_out(placed, set(free), self.expectations)
         conclusions = Conclusions(self.expectations, placed, doubts, in_series)
-        weak = {dump for dump in series if dump not in named and conclusions.is_weak(dump)}
-        if weak and placed and self._mistaken:
-            placed = by_mistakes(series, weak, placed, doubts, self.expectations, self._mistaken)
-            conclusions = Conclusions(self.expectations, placed, doubts, in_series)
+        for anew in (True, False):  # a mistake that a later dump shows may place an earlier one
+            weak = {dump for dump in series if dump not in named and conclusions.is_weak(dump)}
+            if weak and placed and self._mistaken:
+                placed = by_mistakes(series, weak, placed, doubts, self.expectations, self._mistaken, anew)
+                conclusions = Conclusions(self.expectations, placed, doubts, in_series)
         return {dump.tensor.name: conclusions.about(dump) for dump in free}
 
     def same_step(self, first: str, second: str) -> bool:

@@ -1,6 +1,7 @@
 """The raw buffers of ncnn and MNN: channels packed in groups, and each group aligned to 16 bytes."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -62,16 +63,18 @@ def unpacked(trace: Trace, other: Trace, namesakes: Namesakes) -> Trace:
 def _is_the_habit(ours: Sequence[Tensor], maps: Sequence[Tensor], namesakes: Namesakes) -> bool:
     """One odd buffer is a fault of its layer. It is a habit if most of the first ones that can tell agree."""
     tried = ours[: 3 * _TRIED]
-    votes, asked = [], 0
+    votes, asked, packed = [], 0, 0
     for tensor, namesake in zip(tried, namesakes(tried, maps), strict=True):
         readings = [(f, m) for m in ([namesake] if namesake else maps) for f in _forms(tensor, m)]
         # A single group is also channel-last, and ncnn leaves a picture's three channels as they are.
         telling = [(f, m) for f, m in readings if f.plane > 1 and f.channels > max(f.pack, 3)]
-        found = next(
-            (f for f, m in telling[: 4 * len(_PACKS)] if _likeness(tensor, f, m, True) > _SURE), None
-        )
+        alike = (both for both in telling[: 4 * len(_PACKS)] if _likeness(tensor, *both, True) > _SURE)
+        found, model = next(alike, (None, tensor))
+        if found and tensor.nbytes == packed and model.op and not re.search("Conv|Pool", model.op):
+            continue  # a norm or an activation keeps any order, so it is the same buffer over again
         asked += bool(telling)
         votes += [not found.plain] if found else []
+        packed = tensor.nbytes if found and not found.plain else 0
         if len(votes) == _TRIED or votes == [False, False]:
             break
     return sum(votes) > len(votes) / 2 and sum(votes) >= min(asked, 2)

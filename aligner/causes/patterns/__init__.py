@@ -37,6 +37,7 @@ _FITS: tuple[Callable[[View], Pattern | None], ...] = (
     moves.shifted_output,
     moves.permuted,
     gains.constant,
+    values.wrapped,
     values.fixed_point,
     values.uneven_rounding,
     values.short_float,

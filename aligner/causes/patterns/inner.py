@@ -126,7 +126,7 @@ def _overwritten(view: View, writer: Node | None, count: int, end: str) -> Patte
             [writer.writing(changed) if writer else replace(reader, reads=((0, changed), *reader.reads))]
         )
 
-    if 2 * count > x.size or np.count_nonzero(np.abs(evidence.error) > 3 * evidence.floor.rms) < count + 4:
+    if 2 * count > x.size or np.count_nonzero(np.abs(evidence.error) > 3 * evidence.floor.rms) < count + 2:
         return None
     reached = (run(3 * signs(0)[:count]) != view.expected) | (run(-3 * signs(0)[:count]) != view.expected)
     beyond = np.where(reached.any(axis=1, keepdims=True) if reached.ndim > 1 else reached, 0, evidence.error)

@@ -51,6 +51,26 @@ def fixed_point(view: View) -> Pattern | None:
     return Pattern(mistake, 0, None, complete=True)
 
 
+def wrapped(view: View) -> Pattern | None:
+    """Integers that are right but for a whole range. Near its ends, noise decides which of them wrap."""
+    if not view.limits or not view.finite:
+        return None
+    period = view.limits[1] - view.limits[0]
+    period += (
+        view.evidence.grid.step if view.evidence.grid else period / (2**view.evidence.blur.bits - 1 or 1)
+    )
+    unclipped = np.maximum(view.z, 0) if view.activation else view.z
+    turns = np.rint((view.port - unclipped) / period)
+    beyond = (unclipped < view.limits[0] + period / 16) | (unclipped > view.limits[1] - period / 16)
+    if not turns.any() or turns[~beyond].any():
+        return None
+    fix = "Clamp to the type's range before narrowing."
+    mistake = likely(
+        "quant.wrap", "Values out of range wrap round.", fix, port="wraps", reference="saturates"
+    )
+    return view.matched(mistake, (unclipped + period * turns).astype(view.port.dtype))
+
+
 def uneven_rounding(view: View) -> Pattern | None:
     """A quantised layer that is never more than a step or two off, but further than correct rounding goes."""
     grid = view.evidence.grid
