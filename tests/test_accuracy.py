@@ -115,6 +115,7 @@ def test_no_wrong_cause_is_called_proved(outcomes):
         ("fixed.activation.missing/stacked.float/11000", "numpy"),  # it saturates, and has no name
         ("fixed.quant.shift_off/separable.float/10001", "numpy"),  # a later block saturates inside
         ("fixed.healthy/separable.float/10020", "numpy"),  # headerless q15
+        ("padding.trailing_dropped/audio.unfolded/18000", "numpy"),  # another size hides 16-bit weights
         (
             "int8.layout.flatten_order/separable.tflite/17000",
             "ai_edge_litert",

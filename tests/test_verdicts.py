@@ -221,3 +221,15 @@ def test_float16_weights_whose_subnormals_became_zero_are_no_fault(tmp_path):
     aligner.record(tmp_path / "dense.onnx", x, tmp_path / "ref")
     report = aligner.compare(tmp_path / "ref", {"y": x @ (w.astype(np.float16) * (np.abs(w) >= 2.0**-14))})
     assert (report.verdict, report.precision) == ("aligned", "float32 with float16 weights")
+
+
+def test_an_unexplained_block_stays_a_fault_when_a_later_one_shows_16_bit_weights(tiny_ref):
+    def half(weights):
+        return weights.astype(np.float16).astype(np.float32)
+
+    noise = np.random.default_rng(0).normal(size=(1, 8, 12, 16))
+    weights = dict.fromkeys(tiny.CONVS, half) | {"down": lambda w: half(w)[:, :, ::-1, ::-1]}
+    dumps = port(weights=weights, after={"a": lambda y: y + noise}, taps=("block", "down"))
+    report = aligner.compare(tiny_ref, dumps, budget=10)
+    assert "float16 weights" in report.precision
+    assert [finding.layer for finding in report.findings] == ["block", "down"]

@@ -65,7 +65,8 @@ def by_analogy(scene: Scene, checks: Sequence[Check]) -> None:
     ops = {node.op for node in graph.nodes if node.name in places}
     for check, old in faulty:
         assert check.explanation
-        reproduced = check.explanation.shown or (check.explanation.edits and check.pair.count >= _FEW)
+        reproduced = check.explanation.output is not None and check.pair.count >= _FEW
+        reproduced = reproduced or bool(check.explanation.shown)
         if reproduced or any(_family(mistake.cause) == _family(cause) for mistake in (old, *old.also)):
             continue
         if any(node.op in ops for node in graph.between(scene.replay.placed, check.pair.name)):

@@ -145,17 +145,23 @@ class Replayed(Scene):
         evidence = self.evidence(check, segment)
         explanation = self.diagnosis.explain(check, evidence)
         if narrow := self._hidden_practice(explanation, evidence):
-            self.practice = self.diagnosis.adopt(Practice.of_weights(narrow))
-            for earlier in list(self.checks.values())[::-1]:
-                if earlier.finding and earlier.explanation and not earlier.explanation.shown:
-                    earlier.finding, earlier.status = None, "unchecked"
-                    self._settle(earlier)
+            self._start_over(Practice.of_weights(narrow))
             self._judge(check)
             return
         vanished = check.pair.fixed_point and check.weighted and not explanation.shown
         if mistake := fixed_point.vanished(check.pair, segment) if vanished else None:
             explanation = replace(explanation, mistakes=[mistake], complete=False)
         self.blame(check, segment, explanation, self._in_doubt(check, segment))
+
+    def _start_over(self, practice: Practice) -> None:
+        """Settle the unproved layers again, but for those of another size, which they now have."""
+        self.practice = self.diagnosis.adopt(practice)
+        for check in list(self.checks.values())[::-1]:
+            if check.finding and check.judgement and check.explanation and not check.explanation.shown:
+                nodes = self.replay.graph.between(self.replay.placed, check.pair.name)
+                self.suspect -= {node.output for node in nodes}  # else it would inherit from itself
+                check.finding, check.status = None, "unchecked"
+                self._settle(check)
 
     def _hidden_practice(self, explanation: Explanation, evidence: Evidence) -> Precision | None:
         """Where no layer speaks for float32 weights, gross faults may have hidden that they have 16 bits."""
@@ -166,7 +172,7 @@ class Replayed(Scene):
         ):
             return None
         narrow = next((m for m in explanation.mistakes if m.cause == "precision.weights"), None)
-        if narrow and len(explanation.mistakes) > 1:
+        if narrow and (explanation.mistakes[1:] or any(check.finding for check in self.checks.values())):
             return PRECISIONS[narrow.params["port"]]
         rest = None if explanation.complete else explanation.rest
         return (

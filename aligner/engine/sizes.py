@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from aligner.judge.metrics import measure
-from aligner.judge.precision import precision_of
+from aligner.judge.metrics import measure, rms
+from aligner.judge.precision import PRECISIONS, precision_of
 from aligner.pairing.pair import Pair
 from aligner.trace.tensor import Array, itemsize, shape_text
 
@@ -40,12 +40,17 @@ def is_cut_short(pair: Pair, expected: Array) -> bool:
 
 
 def resized(pair: Pair, output: Array) -> Pair | None:
-    """The dump in the shape of `output`. It had no vote on the port's axis order, so each is tried."""
+    """The dump in the shape of `output`. It had no vote on the port's order or type, so each is tried."""
     same = pair.reshaped(output.shape)
-    if not same.fits:
-        return None
-    options = [replace(same, axes=axes) for axes in same.possible_orders()]
-    return min(options, key=lambda p: measure(p.values(), output).rms * (1 if p.axes == pair.axes else 2))
+    guessed = not same.fits and not pair.tensor.dtype and "float" in pair.dtype
+    typed = [replace(same, dtype=dtype) for dtype in PRECISIONS] if guessed else [same]
+    options = [replace(p, axes=axes) for p in typed if p.fits for axes in p.possible_orders()]
+
+    def misfit(option: Pair) -> float:
+        return measure(option.values(), output).rms * (1 if option.axes == pair.axes else 2)
+
+    best = min(options, key=misfit, default=None)
+    return None if best and guessed and not misfit(best) < rms(output) else best
 
 
 def printed_places(pair: Pair, expected: Array) -> Array | None:
