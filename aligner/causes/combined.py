@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from aligner.causes.budget import Budget
 from aligner.causes.candidates import Candidate, candidates
 from aligner.causes.explanation import Explanation, explained_by
-from aligner.causes.search import Known, search
+from aligner.causes.outcome import Known
+from aligner.causes.search import search
 from aligner.causes.trial import Bench, Trial
 from aligner.judge.evidence import Evidence
 

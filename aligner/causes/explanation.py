@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from aligner.causes.candidates import Key, Params
-from aligner.causes.search import Outcome
+from aligner.causes.outcome import Outcome
 from aligner.judge.evidence import Evidence
 from aligner.model.node import Node
 from aligner.result import Mistake

@@ -11,9 +11,10 @@ from aligner.causes.budget import Budget
 from aligner.causes.catalogue import CAUSES, SLIPS
 from aligner.causes.combined import promise, two_mistakes
 from aligner.causes.explanation import Explanation, explained_by
+from aligner.causes.outcome import Known, Outcome, describe
 from aligner.causes.patterns import best_pattern, folded_epsilon, unexplained
 from aligner.causes.patterns.view import Pattern
-from aligner.causes.search import Known, Outcome, describe, search
+from aligner.causes.search import search
 from aligner.causes.trial import Trial
 from aligner.judge.evidence import Evidence
 from aligner.judge.steps import FEWEST_STEPS

@@ -50,8 +50,10 @@ def credible(
 
 def saturation(noise: Noise, unclipped: Array, grid: Grid) -> Mistake | None:
     """A little is the price of a fine scale. So much that the layer's output is lost is a mistake."""
-    enough = 1.25 if noise.saturated * unclipped.size >= 12 else 1.7
-    many = noise.saturated > 0.02 and _too_small(unclipped, grid) > enough
+    share, times = noise.saturated, _too_small(unclipped, grid)
+    many = share > 0.02 and times > 1.7
+    if share * unclipped.size >= 12:
+        many = (share > 0.02 and times > 1.25) or (share > 0.01 and times > 1.7)
     if not (many or noise.sqnr_db <= 16) or "saturate" not in noise.reason:
         return None
     message = f"This layer is computed rightly, but {noise.reason}."

@@ -1,10 +1,10 @@
 """The raw buffers of ncnn and MNN: channels packed in groups, and each group aligned to 16 bytes."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -63,18 +63,22 @@ def unpacked(trace: Trace, other: Trace, namesakes: Namesakes) -> Trace:
 def _is_the_habit(ours: Sequence[Tensor], maps: Sequence[Tensor], namesakes: Namesakes) -> bool:
     """One odd buffer is a fault of its layer. It is a habit if most of the first ones that can tell agree."""
     tried = ours[: 3 * _TRIED]
-    votes, asked, packed = [], 0, 0
+    votes, asked = [], 0
+    # Norms and activations keep any order, so the tensors up to the next window are one buffer.
+    windows = (not m.op or "Conv" in m.op or "Pool" in m.op for m in maps)
+    buffers = dict(zip((m.name for m in maps), accumulate(windows), strict=True))
+    packed: set[int] = set()
     for tensor, namesake in zip(tried, namesakes(tried, maps), strict=True):
         readings = [(f, m) for m in ([namesake] if namesake else maps) for f in _forms(tensor, m)]
         # A single group is also channel-last, and ncnn leaves a picture's three channels as they are.
         telling = [(f, m) for f, m in readings if f.plane > 1 and f.channels > max(f.pack, 3)]
         alike = (both for both in telling[: 4 * len(_PACKS)] if _likeness(tensor, *both, True) > _SURE)
         found, model = next(alike, (None, tensor))
-        if found and tensor.nbytes == packed and model.op and not re.search("Conv|Pool", model.op):
-            continue  # a norm or an activation keeps any order, so it is the same buffer over again
+        if found and buffers[model.name] in packed:
+            continue
         asked += bool(telling)
         votes += [not found.plain] if found else []
-        packed = tensor.nbytes if found and not found.plain else 0
+        packed.update([buffers[model.name]] if found and not found.plain else [])
         if len(votes) == _TRIED or votes == [False, False]:
             break
     return sum(votes) > len(votes) / 2 and sum(votes) >= min(asked, 2)

@@ -16,6 +16,7 @@ from aligner.causes.patterns import (
     matches,
     moves,
     operators,
+    overwritten,
     places,
     sequences,
     sources,
@@ -46,7 +47,7 @@ _FITS: tuple[Callable[[View], Pattern | None], ...] = (
     gains.last_layer,
     gains.along_other_axes,
     sources.neighbours,
-    inner.overwritten_input,
+    overwritten.at_the_input,
     places.confined,
     values.by_argument,
     matches.moved_windows,
@@ -56,7 +57,7 @@ _FITS: tuple[Callable[[View], Pattern | None], ...] = (
     kernel.reweighted_inputs,
     inner.picture,
     inner.activation,
-    inner.overwritten_inside,
+    overwritten.between_layers,
     kernel.folded_by_input,
     inner.gains,
     kernel.other_weights,
@@ -84,7 +85,7 @@ _SEQUENCE_FITS: tuple[Callable[[View], Pattern | None], ...] = (
     operators.other_arithmetic,
     values.cancelled_variance,
 )
-_SLOW = (inner.picture, inner.activation, inner.gains, inner.overwritten_inside)
+_SLOW = (inner.picture, inner.activation, inner.gains, overwritten.between_layers)
 _OWN_MISTAKES = {
     "Mul": "scale.gate",
     "Add": "residual.combination",

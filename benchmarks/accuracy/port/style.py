@@ -19,19 +19,11 @@ def pick(rng, options):
 
 
 @dataclass(frozen=True)
-class Style:
-    conv: str = "gemm"
-    """gemm, taps, sequential, winograd2 or winograd4."""
-    fold: bool = True
-    fuse_activation: bool = True
-    fuse_add: bool = False
-    sequential_sums: bool = False
-    fast_exp: bool = False
-    channel_last: bool = False
+class FloatStyle:
+    """How any float port stores and dumps its tensors."""
+
     storage: str = "float32"
     weights: str = "float32"
-    wide_bias: bool = True
-    """Biases stay float32 when the weights do not."""
     wide_ends: bool = False
     """The input and the logits stay float32 when the other tensors do not."""
     exact: bool = False
@@ -47,6 +39,32 @@ class Style:
     widen: bool = False
     """16-bit tensors are dumped as float32."""
     samples: int = 1
+
+    @property
+    def precision(self):
+        if self.storage != "float32" and self.wide_ends and self.density == "logits":
+            return "16 bits that no dump shows"
+        return self.storage if self.storage != "float32" or self.weights == "float32" else "16-bit weights"
+
+    def __str__(self):
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return " ".join(
+            name if value is True else f"{name}={value}" for name, value in values.items() if value
+        )
+
+
+@dataclass(frozen=True)
+class Style(FloatStyle):
+    conv: str = "gemm"
+    """gemm, taps, sequential, winograd2 or winograd4."""
+    fold: bool = True
+    fuse_activation: bool = True
+    fuse_add: bool = False
+    sequential_sums: bool = False
+    fast_exp: bool = False
+    channel_last: bool = False
+    wide_bias: bool = True
+    """Biases stay float32 when the weights do not."""
     repeat: bool = False
     """Every sample is the same picture."""
 
@@ -80,15 +98,3 @@ class Style:
             "samples": 3 if chance(0.12) else 1,
         } | fixed
         return cls(**drawn | ({"container": "dict"} if drawn["samples"] > 1 else {}))
-
-    @property
-    def precision(self):
-        if self.storage != "float32" and self.wide_ends and self.density == "logits":
-            return "16 bits that no dump shows"
-        return self.storage if self.storage != "float32" or self.weights == "float32" else "16-bit weights"
-
-    def __str__(self):
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return " ".join(
-            name if value is True else f"{name}={value}" for name, value in values.items() if value
-        )

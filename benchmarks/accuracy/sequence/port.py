@@ -8,8 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from ..port import runner
-from ..port.style import Style as CnnStyle
-from ..port.style import pick, rounded
+from ..port.style import FloatStyle, pick, rounded
 from . import zoo
 from .kernels import KERNELS
 from .programs import Program
@@ -18,30 +17,15 @@ INSIDE_ATTENTION = ("scores", "softmax")
 
 
 @dataclass(frozen=True)
-class Style:
+class Style(FloatStyle):
     sums: str = "rows"
     """A product per token (rows), one for all tokens (gemm), or plain loops (sequential)."""
     by_token: bool = False
     """Each token is one sample, which holds that position's slice of every tensor."""
-    storage: str = "float32"
-    weights: str = "float32"
-    wide_ends: bool = False
-    exact: bool = False
-
-    density: str = "layers"
     dump_scores: bool = False
     """The masked scores and their softmax are stored and dumped too."""
     token_major: bool = False
     """Tensors with heads are dumped token by token, although the reference has them head by head."""
-    dump_input: bool = False
-    container: str = "dict"
-    index: bool = False
-    batch_axis: bool = True
-    widen: bool = False
-    samples: int = 1
-
-    precision = CnnStyle.precision
-    __str__ = CnnStyle.__str__
 
     @classmethod
     def random(cls, rng, narrow, decodes, **fixed):

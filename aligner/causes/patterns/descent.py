@@ -1,0 +1,68 @@
+"""Fitting many parameters inside a segment, by running it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from aligner.causes.patterns.view import Pattern, View
+from aligner.judge.metrics import difference, rms
+from aligner.model.operators import ReplayError
+from aligner.trace.tensor import Array
+
+SHORT = 6
+"""The most layers of a segment in which each may be fitted."""
+_MOST_ENTRIES = 30_000_000  # of a Jacobian
+
+
+def best_of(view: View, fits: list[Callable[[], Pattern | None]]) -> Pattern | None:
+    patterns: list[Pattern] = []
+    for fit in fits:
+        if not view.can_afford(0.05) or any(pattern.left < 0.01 for pattern in patterns):
+            break
+        with contextlib.suppress(ReplayError):
+            patterns += filter(None, [fit()])
+    return min(patterns, key=lambda pattern: pattern.left, default=None)
+
+
+def descend(
+    view: View, run: Callable[[Array], Array], probes: Array, apart: bool
+) -> tuple[Array, Array, Array] | None:
+    """Levenberg-Marquardt from zero: the parameters, the output, and their doubts for a unit of noise."""
+    port, shape = view.port, probes.shape[1:]
+    if len(probes) * port.size > _MOST_ENTRIES:
+        return None
+
+    def rows(output: Array) -> Array:
+        return np.moveaxis(output, 1, 0).reshape(port.shape[1], -1) if apart else output.reshape(1, -1)
+
+    def shaped(solution: Array) -> Array:
+        return solution.T if apart else solution.reshape(shape)
+
+    def damped(damping: float) -> Array:
+        diagonal = damping * np.einsum("bii->bi", gram) + 1e-9 * gram.max() + 1e-300
+        return np.asarray(gram + diagonal[:, :, None] * np.eye(len(probes)))
+
+    params, start = np.zeros(shape), time.thread_time()
+    output = run(params)
+    cost = (time.thread_time() - start) * len(probes)
+    if not view.can_afford(cost):
+        return None
+    for round_ in range(12):
+        residual = rows(difference(port, output))[:, :, None]
+        left = rms(residual)
+        if not round_ or (left > 0.02 * rms(port) and view.can_afford(cost)):
+            slopes = np.stack([rows(run(params + 0.01 * probe) - output) * 100 for probe in probes], axis=1)
+            gram = (slopes @ slopes.swapaxes(1, 2)).astype(np.float64)
+        if not np.isfinite(gram).all():
+            return None
+        steps = (np.linalg.solve(damped(damping), slopes @ residual) for damping in (1e-6, 1e-2, 1, 10))
+        tries = ((ahead := params + shaped(step[:, :, 0]), run(ahead)) for step in steps)
+        best = min(tries, key=lambda tried: rms(difference(port, tried[1])))
+        params, output = best if rms(difference(port, best[1])) < left else (params, output)
+        if rms(difference(port, output)) > (0.9 if round_ else 0.8) * left:
+            break
+    return params, output, shaped(np.sqrt(np.abs(np.einsum("bii->bi", np.linalg.inv(damped(1e-6))))))
