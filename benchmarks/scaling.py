@@ -18,7 +18,8 @@ SIZES = {
     "10x layers": (1000, 48, 1),
     "10x bytes": (100, 152, 1),
     "10 samples": (100, 48, 10),
-    "100 samples": (100, 48, 100),
+    "10 small samples": (100, 16, 10),
+    "100 small samples": (100, 16, 100),  # 100 of the base size would time the disk
 }
 CHANNELS = 16
 

@@ -45,7 +45,9 @@ def search(
     if not contest.decided and budget.within(share / 3):  # else their turn would never come
         rare += candidates(evidence, slips)
     contest.run(turns.of(rare))
-    return Outcome(contest.trials, contest.matches, contest.thorough, known)
+    rank = {candidate: index for index, candidate in enumerate([*listed, *rare])}
+    matches = sorted(contest.matches, key=lambda match: rank[match.candidate])  # not as they came in
+    return Outcome(contest.trials, matches, contest.thorough, known)
 
 
 def _made_before(

@@ -20,7 +20,6 @@ from aligner.model.graph import Graph
 from aligner.model.node import Node, Rewrite
 from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
-from aligner.threads import in_parallel
 from aligner.trace.tensor import Array
 
 if TYPE_CHECKING:
@@ -104,14 +103,14 @@ def _drops(segment: Segment, graph: Graph, port: Array) -> Iterator[tuple[Precis
             if error < precision.unit / 100 or (large and unlike):
                 continue
             groups = [ways for ways in _ways(segment, graph, rounding) if ways[0]]
-            firsts = list(in_parallel(segment.run, (first for first, _ in groups)))
+            firsts = [segment.run(first) for first, _ in groups]
             size = measure(firsts[0], expected).rel_l2 / precision.unit if math.isnan(size) else size
             refined = (
                 second
                 for (_, second), output in zip(groups, firsts, strict=True)
                 if not large or _alike(output - expected, port - expected, expected)
             )
-            for output in itertools.chain(firsts, in_parallel(segment.run, refined)):
+            for output in itertools.chain(firsts, map(segment.run, refined)):
                 yield precision, error / (measure(port, output).rel_l2 or 1e-300)
 
 
