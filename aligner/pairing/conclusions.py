@@ -6,7 +6,6 @@ from aligner.pairing.dump import Dump
 from aligner.pairing.expected import Expectations, Placement, merit
 from aligner.pairing.hypothesis import Doubts
 from aligner.pairing.outcome import AMBIGUOUS, BY_LIKENESS, BY_ORDER, BY_SIZE, Match, Outcome
-from aligner.pairing.pair import BY_TOKEN
 from aligner.pairing.sketch import LIKE
 from aligner.trace.naming import some
 
@@ -43,7 +42,7 @@ class Conclusions:
             nothing = f"{name} pairs with no tensor of the reference, by name or by content."
             return self._ambiguous(name, slots, or_none=True) or nothing
         slot, how, near = placement.slot, self._how(placement), placement.likeness.near
-        if placement.reading and placement.reading.axes == BY_TOKEN and not near:
+        if self.network.forms[slot].heads and placement.reading and placement.reading.axes and not near:
             plain = self.network.as_it_lies(slot)
             slot = slot if self._name(plain) in self.by_name else plain
         certain = near or how == _BY_CONSUMER

@@ -117,9 +117,9 @@ def fitted_scale(dump: Sketch, expected: Sketch | None, dtype: str) -> Quant | N
     if expected is None or not expected.spread or dump.direction.size < 8:
         return None
     related = bool(dump.direction @ expected.direction > 0.9)
-    top = np.iinfo(dtype).max + 1
-    if not related and dump.spread < top / 1000:  # a fault has left nothing to fit, so the usual one stands
-        return Quant((power_above(expected.values) / top,), (0,))
+    if not related and dump.spread < (8 if dtype.endswith("16") else 0.1):
+        # A fault has left nothing to fit, so the usual scale stands.
+        return Quant((power_above(expected.values) / (np.iinfo(dtype).max + 1),), (0,))
     scale = expected.spread / dump.spread
     return snapped(scale, round(dump.mean - expected.mean / scale), dump.spread, related)
 
