@@ -15,6 +15,10 @@ FAMILIES = (
 )
 
 
+def family(cause: str) -> str:
+    return cause.partition(".")[0]
+
+
 class Metrics(Struct, frozen=True, kw_only=True):
     """How far a tensor of the port lies from what was expected. A stray NaN makes the errors infinite."""
 

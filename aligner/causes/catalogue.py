@@ -9,6 +9,7 @@ from typing import Any
 
 from aligner.causes.site import Site
 from aligner.model.node import Node
+from aligner.result import family
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Cause:
 
     @property
     def family(self) -> str:
-        return self.name.partition(".")[0]
+        return family(self.name)
 
 
 CAUSES: list[Cause] = []

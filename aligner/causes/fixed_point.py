@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from aligner.causes.catalogue import Hypothesis, cause
-from aligner.causes.quant import SHIFT_FIX, shift_message
+from aligner.causes.quant import SHIFT_FIX, WRAP_FIX, WRAPS, shift_message
 from aligner.causes.site import Site
 from aligner.model.grid import power_above
 from aligner.model.node import LINEAR
@@ -37,7 +37,7 @@ def operands_keep_their_scales(site: Site) -> Iterator[Hypothesis]:
         yield Hypothesis(edit, message, port=[first, second], reference=[0, 0])
 
 
-@cause("quant.wrap", (*LINEAR, "Add"), "Clamp to the type's range before narrowing.")
+@cause("quant.wrap", (*LINEAR, "Add"), WRAP_FIX)
 def wrapping_for_saturating(site: Site) -> Iterator[Hypothesis]:
     """Before the activation, or in place of all but its lower bound."""
     if not site.evidence.blur.bits or site.is_affine(site.node):
@@ -48,8 +48,7 @@ def wrapping_for_saturating(site: Site) -> Iterator[Hypothesis]:
         ways["after"] = [site.end.becoming("Relu").writing(wrap, separable=True)]
     for way, edit in ways.items():
         rules = way if len(ways) > 1 else ["before", "after"]
-        message = "Values out of range wrap round."
-        yield Hypothesis(edit, message, port="wraps", reference="saturates", rule=rules, rough=True)
+        yield Hypothesis(edit, **WRAPS, rule=rules, rough=True)
 
 
 @cause("quant.saturation", (*LINEAR, "Add"), "Give that tensor fewer fraction bits, or accept the cause.")

@@ -18,6 +18,7 @@ from aligner.causes.search import search
 from aligner.causes.trial import Trial
 from aligner.judge.evidence import Evidence
 from aligner.judge.steps import FEWEST_STEPS
+from aligner.result import family
 
 _SLIGHT = ("norm", "bias", "activation", "padding", "precision", "quant")  # can hide under a floor
 
@@ -82,7 +83,7 @@ def under_the_floor(
     evidence: Evidence, budget: Budget, known: Known, only: Container[str] | None
 ) -> Explanation | None:
     """Only an error that all but vanishes counts here, and it must stand against the whole catalogue."""
-    seen = {name for name, _ in known if name.partition(".")[0] in _SLIGHT}
+    seen = {name for name, _ in known if family(name) in _SLIGHT}
     causes = [c for c in CAUSES if only is None or c.name in only or c.family in only or c.name in seen]
     if not causes and not seen:
         return None

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,12 @@ from aligner.model.rules import Rule, high_product, q31, shift_ties_away, shift_
 from aligner.trace.tensor import Array
 
 SHIFT_FIX = "Check the sign and the origin of the shift."
+WRAP_FIX = "Clamp to the type's range before narrowing."
+WRAPS: dict[str, Any] = {
+    "message": "Values out of range wrap round.",
+    "port": "wraps",
+    "reference": "saturates",
+}
 
 
 @cause("quant.truncation", None, "Add half of the divisor before shifting, or accept the cause.")
@@ -208,7 +215,7 @@ def product_in_32_bits(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
         yield Hypothesis(edit, message, port=32, reference=64, rule=f"{bits} {twice}")
 
 
-@cause("quant.wrap", None, "Clamp to the type's range before narrowing.")
+@cause("quant.wrap", None, WRAP_FIX)
 @rounding
 def wrapping_for_saturating(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
     low, high = (limit - quant.output.zero for limit in quant.output.limits)
@@ -216,9 +223,7 @@ def wrapping_for_saturating(site: Site, quant: Quantised) -> Iterator[Hypothesis
     def wrapping(floor: float, steps: Array) -> Array:
         return np.asarray((np.maximum(steps, floor) - low) % (high - low + 1) + low)
 
-    hypothesis = partial(
-        Hypothesis, message="Values out of range wrap round.", port="wraps", reference="saturates"
-    )
+    hypothesis = partial(Hypothesis, **WRAPS)
     for floor in dict.fromkeys((-math.inf, low, 0 if site.end is not site.node else low)):
         edit = storing(site.node, partial(wrapping, floor))
         yield hypothesis(edit, rule=f"from {floor == low}, {floor == 0}")

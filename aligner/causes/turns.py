@@ -11,7 +11,7 @@ import numpy as np
 
 from aligner.causes.candidates import Candidate
 from aligner.model.graph import Graph
-from aligner.model.node import INPUT, LINEAR
+from aligner.model.node import INPUT, LINEAR, Node
 
 _ALIKE = 1.5  # times the error, or a share of it: the effect of a mistake that is nearly the port's
 _LEAST_SHARE = 1 / 12
@@ -60,14 +60,19 @@ class Turns:
         """In runs of one layer, times how seldom such a mistake is."""
         node, rare = candidate.example.nodes[0], candidate.example.rare
         if _far_reaching(candidate) and candidate.cause.listed:
-            slow = node.op in LINEAR and node.kernel  # its sums are made one term at a time
-            return (20 if slow else 4 if rare else 0.3 if node.op == INPUT else 1) / (
-                4 if candidate.rare else 1
-            )
+            return _whole_run(node, rare) / (4 if candidate.rare else 1)
         work = 1.0 + max(self._depth - self._graph.depth.get(node.output, 0), 0)
         if node.op in LINEAR and any(index == 1 for index, _ in node.reads):
             work += np.size(self._graph.constants.get(node.inputs[1], ())) / 2e5
         return work * (1 if candidate.cause.listed else 12 if rare else 3)
+
+
+def _whole_run(node: Node, rare: bool) -> float:
+    if node.op in LINEAR and node.kernel:
+        return 20  # its sums are made one term at a time
+    if rare:
+        return 4
+    return 0.3 if node.op == INPUT else 1
 
 
 def _far_reaching(candidate: Candidate) -> bool:

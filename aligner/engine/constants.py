@@ -21,7 +21,7 @@ from aligner.model.graph import Graph
 from aligner.model.node import Node, always
 from aligner.model.segment import Segment
 from aligner.pairing.pair import Pair, Slot
-from aligner.result import Mistake
+from aligner.result import Mistake, family
 from aligner.trace.tensor import Array, Shape
 
 CONSTANT = "Constant"
@@ -109,7 +109,7 @@ class Constants:
                 explanation.complete,
                 explanation.error_after,
             )
-            if mistakes[0].cause.partition(".")[0] not in ("norm", "bias", "scale", "precision"):
+            if family(mistakes[0].cause) not in ("norm", "bias", "scale", "precision"):
                 mistakes, complete = [self._differs(pair.name, evidence, form)], False
         check.blame(mistakes, diagnosis.options, complete, error_after)
         return check, self._edits(pair.name, form, values)

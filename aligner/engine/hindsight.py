@@ -15,7 +15,7 @@ from aligner.engine.replay import Replay
 from aligner.engine.scene import Scene
 from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
-from aligner.result import Alternative, Mistake
+from aligner.result import Alternative, Mistake, family
 
 _FEW = 16  # values, which some mistake or other may reproduce by chance
 
@@ -67,7 +67,7 @@ def by_analogy(scene: Scene, checks: Sequence[Check]) -> None:
         assert check.explanation
         reproduced = check.explanation.output is not None and check.pair.count >= _FEW
         reproduced = reproduced or bool(check.explanation.shown)
-        if reproduced or any(_family(mistake.cause) == _family(cause) for mistake in (old, *old.also)):
+        if reproduced or any(family(mistake.cause) == family(cause) for mistake in (old, *old.also)):
             continue
         if any(node.op in ops for node in graph.between(scene.replay.placed, check.pair.name)):
             mistake = Mistake(
@@ -79,7 +79,3 @@ def by_analogy(scene: Scene, checks: Sequence[Check]) -> None:
                 alternatives=(Alternative(cause=old.cause, message=old.message),) * (old.cause != "unknown"),
             )
             check.blame([mistake], scene.options, complete=False)
-
-
-def _family(cause: str) -> str:
-    return cause.partition(".")[0]

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from aligner.errors import AlignError
-from aligner.result import FAMILIES
+from aligner.result import FAMILIES, family
 
 _Amount = Annotated[float, Meta(ge=0)]
 
@@ -48,7 +48,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
 
     def __post_init__(self) -> None:
         for entry in self.accept:
-            if entry.partition("@")[0].partition(".")[0] not in FAMILIES:
+            if family(entry.partition("@")[0]) not in FAMILIES:
                 raise AlignError(
                     f"Cannot accept {entry!r}: a cause starts with one of {', '.join(FAMILIES)}."
                 )
@@ -65,7 +65,7 @@ class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     def accepts(self, cause: str, names: Sequence[str]) -> bool:
         entries = (entry.partition("@") for entry in self.accept)
         return any(
-            wanted in (cause, cause.partition(".")[0]) and (not layer or matches(layer, names))
+            wanted in (cause, family(cause)) and (not layer or matches(layer, names))
             for wanted, _, layer in entries
         )
 

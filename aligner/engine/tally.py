@@ -18,7 +18,7 @@ from aligner.engine.sample import Compared
 from aligner.errors import AlignError
 from aligner.model.graph import Graph
 from aligner.model.node import INPUT
-from aligner.result import Finding, Layer, Note, Output, Report
+from aligner.result import Finding, Layer, Note, Output, Report, family
 from aligner.trace.tensor import Sample, Trace
 
 _SEVERITY = ("ok", "inherited", "unchecked", "fault")
@@ -108,7 +108,7 @@ class Tally:
         accepted = {note.cause or "" for note in self.notes if note.message.startswith("Accepted")}
         for entry in self.options.accept if findings else ():
             wanted = entry.partition("@")[0]
-            if not any(wanted in (cause, cause.partition(".")[0]) for cause in accepted):
+            if not any(wanted in (cause, family(cause)) for cause in accepted):
                 found = ", ".join(
                     dict.fromkeys(f"{finding.cause}@{finding.layer}" for finding in findings[:3])
                 )

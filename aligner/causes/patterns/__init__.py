@@ -29,7 +29,7 @@ from aligner.judge.precision import FLOAT32
 from aligner.model.node import COPIES, INPUT, LINEAR
 from aligner.model.segment import Segment
 from aligner.model.window import POOLS
-from aligner.result import Mistake
+from aligner.result import Mistake, family
 from aligner.trace.tensor import shape_text
 
 # The simplest first: the first that accounts for all of the error wins.
@@ -217,7 +217,7 @@ def _for_the_input(evidence: Evidence, pattern: Pattern | None) -> Pattern:
         return pattern
     if pattern and pattern.left < 0.25:
         kinds = {"padding": "crop", "memory": "partial", "layout": "order", "precision": "rounded"}
-        cause = "input." + kinds.get(pattern.mistake.cause.partition(".")[0], "normalisation")
+        cause = "input." + kinds.get(family(pattern.mistake.cause), "normalisation")
         return Pattern(replace(pattern.mistake, cause=cause, fix=NORMALISED, advice=""), *pattern[1:])
     alike = measure(*(side - side.mean() for side in (evidence.port, evidence.expected))).cosine
     cause, what = "input.other", "another input altogether"

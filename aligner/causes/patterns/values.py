@@ -4,6 +4,7 @@ import numpy as np
 
 from aligner.causes.patterns.places import summary
 from aligner.causes.patterns.view import Pattern, View, likely
+from aligner.causes.quant import WRAP_FIX, WRAPS
 from aligner.judge.metrics import measure, rms
 from aligner.judge.precision import FLOAT16, Precision
 from aligner.model.node import LINEAR
@@ -64,10 +65,7 @@ def wrapped(view: View) -> Pattern | None:
     beyond = (unclipped < view.limits[0] + period / 16) | (unclipped > view.limits[1] - period / 16)
     if not turns.any() or turns[~beyond].any():
         return None
-    fix = "Clamp to the type's range before narrowing."
-    mistake = likely(
-        "quant.wrap", "Values out of range wrap round.", fix, port="wraps", reference="saturates"
-    )
+    mistake = likely("quant.wrap", fix=WRAP_FIX, **WRAPS)
     return view.matched(mistake, (unclipped + period * turns).astype(view.port.dtype))
 
 
