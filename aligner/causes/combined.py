@@ -43,8 +43,10 @@ def two_mistakes(steps: Sequence[Trial], budget: Budget, known: Known, blind: bo
         alone = [_alone(original, trial) for trial in (partner, first)]
         outcomes = [search(trial.evidence, budget, 1.3, {}) for trial in alone if trial]
         if len(outcomes) == 2 and all(outcome.best for outcome in outcomes):
-            plain = not any(outcome.ties[0].candidate.cause.fallback for outcome in outcomes)
-            distinct = len({outcome.ties[0].candidate.cause.family for outcome in outcomes}) > 1
+            both = [outcome.ties[0].candidate for outcome in outcomes]
+            # The second may only mend the values that a rough first one had to guess.
+            plain = not any(candidate.cause.fallback or candidate.example.rough for candidate in both)
+            distinct = both[0].cause.family != both[1].cause.family
             return explained_by(outcomes, plain and distinct and all(outcome.proved for outcome in outcomes))
     return None
 

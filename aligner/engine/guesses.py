@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from aligner.progress import Progress
 from aligner.trace.tensor import Array
@@ -19,6 +19,11 @@ Distance = Callable[[Array], float]
 """How far an output lies from the dump, as a share of the signal."""
 
 _NEAR, _FAIR = 0.03, 0.1
+
+
+class Guess(NamedTuple):
+    cause: str
+    output: Array
 
 
 class Guesses:
@@ -40,10 +45,11 @@ class Guesses:
         except ReplayError:
             return None
         evidence = Evidence(output, output, exact, FLOAT32, lambda _: (), segment.target, "", segment, graph)
-        return self.nearest(evidence, distance, anew * self._budget / 8)
+        found = self.nearest(evidence, distance, anew * self._budget / 8)
+        return found.output if found else None
 
-    def nearest(self, evidence: Evidence, distance: Distance, seconds: float) -> Array | None:
-        """The output under the listed mistake that brings it nearest, if that is much nearer.
+    def nearest(self, evidence: Evidence, distance: Distance, seconds: float) -> Guess | None:
+        """The listed mistake that brings the output nearest, if that is much nearer.
 
         Mistakes that have served before are always tried, and first.
         """
@@ -70,7 +76,7 @@ class Guesses:
             with suppress(ReplayError, IndexError):
                 output = evidence.segment.run(node for made in candidate.make(()) for node in made.nodes)
                 if (apart := distance(output)) < least:
-                    least, best, nearest = apart, candidate, output
+                    least, best, nearest = apart, candidate, Guess(candidate.cause.name, output)
         if best and least < 2 * _FAIR:
             self._useful.update(best.keys)
         elif seconds:

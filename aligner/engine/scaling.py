@@ -1,11 +1,15 @@
-"""Settling the scales of a fixed-point port, layer by layer, also where a fault keeps one from fitting."""
+"""Settling the scales of a fixed-point port, also where a fault keeps one from fitting.
+
+A wrong scale in one layer can pass for a mistake in the next. So a beam search takes the scales that
+leave the fewest mistakes in the whole port.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -14,129 +18,197 @@ from aligner.engine.scales import misfit, scaled
 from aligner.engine.scene import Scene
 from aligner.engine.survey import survey
 from aligner.judge.metrics import measure
-from aligner.model.grid import power_above
-from aligner.model.node import LINEAR
+from aligner.model.grid import oddness, usual_step
+from aligner.model.node import INPUT, LINEAR
 from aligner.model.operators import ReplayError
 from aligner.pairing.pair import Pair, Slot
 from aligner.trace.tensor import Array, Quant
 
+# The cost of a layer that is wrong: in no known way, by a shift, by a listed mistake, or by one met before.
+_FAULT, _SHIFT, _MISTAKE, _AGAIN = 1.0, 0.95, 0.9, 0.25
+_WIDTH, _MARGIN, _CLOSE = 5, 1.8, 0.6
+_REACH = 4  # dumps before the first misfit, whose fitted scales it puts in doubt
 
-def with_scales(scene: Scene, pairs: Sequence[Pair]) -> list[Pair]:
-    """In order, since each fit needs the layers before it. The replay then saturates where the port must."""
-    settled = []
-    for old in pairs:
-        pair = old
-        if old.fixed_point and (slot := _quantised_twin(scene.replay, old.name)):
-            whole = old.tensor.nbytes == math.prod(old.shape)
-            pair = replace(old, slot=slot, dtype=old.tensor.dtype or (whole and slot.dtype) or old.dtype)
-        elif old.fixed_point and old.fits:
-            pair = _with_scale(scene, old)
-        scene.replay = scene.replay if pair is old else scene.replay.moved(old, pair)
+
+@dataclass(frozen=True)
+class _Account:
+    """One choice of scales for the first few dumps."""
+
+    replay: Replay
+    pairs: tuple[Pair, ...] = ()
+    cost: float = 0.0
+    causes: frozenset[str] = frozenset()
+
+    def taking(self, old: Pair, pair: Pair, cost: float = 0.0, *causes: str) -> _Account:
+        """The replay then saturates where the port must."""
+        replay = self.replay if pair is old else self.replay.moved(old, pair)
         if pair.fixed_point and pair.fits and pair.grid:
             low, high = pair.grid.real(np.array(pair.grid.limits)).tolist()
-            node = scene.replay.graph.between(scene.replay.placed, pair.name)[-1]
-            scene.replay = scene.replay.edited([replace(node, limits=(low, high))])
-        settled.append(pair)
-    return settled
+            node = replay.graph.between(replay.placed, pair.name)[-1]
+            replay = replay.edited([replace(node, limits=(low, high))])
+        return _Account(replay, (*self.pairs, pair), self.cost + cost, self.causes.union(causes))
 
 
-def _with_scale(scene: Scene, bare: Pair) -> Pair:
-    fit = partial(scaled, expected=partial(_expected, scene.replay, bare.name), options=scene.options)
-    pair = fit(bare)
-    if pair.scaling == "guessed":
-        # Whether another order is a fault is for the next layer to say, unless a map was flattened into it.
-        others = (fit(replace(bare, axes=axes)) for axes in bare.orders() if axes != bare.axes)
-        pair = next((other for other in others if other.scaling == "fitted"), pair)
-        pair = pair if bare.slot.unflattened and not pair.axes else replace(pair, axes=bare.axes)
-    if not pair.scaling or pair.axes != bare.axes:
+def with_scales(scene: Scene, pairs: Sequence[Pair]) -> list[Pair]:
+    """In order, since each fit needs the layers before it."""
+    if not any(pair.fixed_point for pair in pairs):
+        return list(pairs)
+    greedy = [_Account(scene.replay)]
+    for bare in pairs:
+        greedy.append(greedy[-1].taking(bare, _Layer(scene, greedy[-1], bare).fit))
+    best = greedy[-1]
+    if misfits := [index for index, pair in enumerate(best.pairs) if pair.scaling == "guessed"]:
+        best = _search(scene, pairs, greedy[max(misfits[0] - _REACH, 0)], _goes_by_range(best))
+    scene.replay = best.replay
+    return list(best.pairs)
+
+
+def _goes_by_range(account: _Account) -> bool:
+    """Whether the porter chose powers of two from each tensor's range, unlike one who has Q8.8 everywhere."""
+    fitted = [pair for pair in account.pairs if pair.scaling == "fitted"]
+    return sum(_within_reach(account.replay, pair) for pair in fitted) >= 0.6 * len(fitted)
+
+
+def _search(scene: Scene, pairs: Sequence[Pair], start: _Account, by_range: bool) -> _Account:
+    replay, order = scene.replay, {pair.name: index for index, pair in enumerate(pairs)}
+    readers = (replay.graph.next_known(replay.placed, pair.name) for pair in pairs)
+    needed_until = [max((order.get(name, 0) for name in names), default=0) for names in readers]
+    beam = [start]
+    for index, bare in list(enumerate(pairs))[len(start.pairs) :]:
+        layers = [_Layer(scene, account, bare, by_range) for account in beam]
+        children = [child for layer in layers for child in layer.choices()]
+        close = [layer for layer in layers if layer.account.cost < beam[0].cost + _CLOSE]
+        if all(layer.doubtful for layer in close):
+            children += filter(None, (layer.under_a_mistake(anew=layer is close[0]) for layer in close))
+        children.sort(key=lambda child: child.cost)
+        kept: dict[object, _Account] = {}
+        for child in (child for child in children if child.cost < children[0].cost + _MARGIN):
+            open_ = (pair for pair, until in zip(child.pairs, needed_until, strict=False) if until > index)
+            kept.setdefault((child.causes, *((pair.scale, pair.axes) for pair in open_)), child)
+        beam = list(kept.values())[:_WIDTH]
+    return beam[0]
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """The next dump of an account."""
+
+    scene: Scene
+    account: _Account
+    bare: Pair
+    by_range: bool = True
+
+    @cached_property
+    def expected(self) -> Array | None:
+        replay, name = self.account.replay, self.bare.name
+        try:
+            return replay.segment(name).output
+        except ReplayError:
+            return replay.reference.value(name)
+
+    @cached_property
+    def fit(self) -> Pair:
+        bare = self.bare
+        if bare.fixed_point and (slot := _quantised_twin(self.account.replay, bare.name)):
+            whole = bare.tensor.nbytes == math.prod(bare.shape)
+            return replace(bare, slot=slot, dtype=bare.tensor.dtype or (whole and slot.dtype) or bare.dtype)
+        if not bare.fixed_point or not bare.fits:
+            return bare
+        fit = partial(scaled, expected=lambda: self.expected, options=self.scene.options)
+        pair = fit(bare)
+        if pair.scaling == "guessed":
+            # The next layer says whether another order is a fault, unless a map was flattened into it.
+            others = (fit(replace(bare, axes=axes)) for axes in bare.orders() if axes != bare.axes)
+            pair = next((other for other in others if other.scaling == "fitted"), pair)
+            pair = pair if bare.slot.unflattened and not pair.axes else replace(pair, axes=bare.axes)
         return pair
-    pair, pinned = _as_its_consumers_took_it(scene, bare, pair)
-    return pair if pinned else _under_a_mistake(scene, bare, pair)
+
+    @property
+    def doubtful(self) -> bool:
+        """An offset can fit a wrong bias, so it is no fit in a port that has none elsewhere."""
+        grid = self.fit.grid
+        return self.fit.scaling == "guessed" or bool(
+            self.fit.scaling and self.by_range and grid and grid.zero
+        )
+
+    def choices(self) -> Iterator[_Account]:
+        fit, take = self.fit, partial(self.account.taking, self.bare)
+        if not fit.grid or self.expected is None or self.expected.shape != fit.shape:
+            yield take(fit)
+            return
+        if fit.scaling != "guessed":
+            yield take(fit, min(misfit(fit, self.expected) / 2, 0.5 if fit.scaling else 1) + self._odd(fit))
+        for guess in self._guesses(fit.grid.step) if fit.scaling else ():
+            error = 0.15 * min(measure(guess.values(), self.expected).rel_l2, 1)
+            shifted = not self.doubtful and self._chooses_its_scale
+            yield take(guess, (_SHIFT if shifted else _FAULT + error) + self._odd(guess))
+
+    def under_a_mistake(self, anew: bool) -> _Account | None:
+        """The layer fits a scale once the model makes the port's mistake: any, or only one met before."""
+        scene, bare, replay = self.scene, self.bare, self.account.replay
+        integers, step = bare.values().astype(np.float32), self._usual if self.by_range else 0
+        inside = (integers > integers.min()) & (integers < integers.max())
+        guess = self._guess(step) if step else self.fit
+        scene.replay = self.account.taking(bare, guess).replay
+        check = survey(scene.replay, guess, scene.options)
+        if not check.judgement or inside.sum() < 8:
+            return None
+        # With the guess's limits the model would saturate where the port need not.
+        evidence = scene.evidence(check, replay.segment(guess.name))
+
+        def distance(output: Array) -> float:
+            """Of two mistakes that differ by a gain, that is nearer which leaves the more usual scale."""
+            cosine = measure(integers[inside], output[inside]).cosine if output.shape == integers.shape else 0
+            if cosine < 0.9:
+                return math.inf
+            return math.sqrt(1 - cosine**2) * (1 + 2 * self._odd(scaled(bare, lambda: output, scene.options)))
+
+        if not (
+            found := scene.diagnosis.guesses.nearest(evidence, distance, anew * scene.options.budget / 2)
+        ):
+            return None
+        pair = scaled(bare, lambda: found.output, scene.options)
+        cost = _AGAIN if found.cause in self.account.causes else _MISTAKE
+        cost += 0.2 * min(misfit(pair, found.output), 1) + self._odd(pair)
+        return self.account.taking(bare, pair, cost, found.cause)
+
+    def _guesses(self, fitted: float) -> Iterator[Pair]:
+        near = 2.0 ** round(math.log2(fitted))
+        steps = {*self._fed_steps, near / 2, near, 2 * near, self._usual, 2 * self._usual} - {0.0}
+        yield from [self.fit] if self.fit.scaling == "guessed" else ()
+        yield from (guess for guess in map(self._guess, sorted(steps)) if guess.scale != self.fit.scale)
+
+    def _guess(self, step: float) -> Pair:
+        return replace(self.bare, scale=Quant((step,), (0,)), scaling="guessed")
+
+    def _odd(self, pair: Pair) -> float:
+        if not self.by_range or not pair.scaling or not pair.grid or not self._usual:
+            return 0.0
+        kept = not self._chooses_its_scale and pair.grid.step in self._fed_steps
+        return 0.0 if kept else oddness(pair.grid, self._usual)
+
+    @cached_property
+    def _usual(self) -> float:
+        return usual_step(self.account.replay.reference.value(self.bare.name), self.bare.dtype)
+
+    @cached_property
+    def _chooses_its_scale(self) -> bool:
+        """A pool keeps its input's."""
+        replay = self.account.replay
+        nodes = replay.graph.between(replay.placed, self.bare.name)
+        return any(node.op in (*LINEAR, "Add", INPUT) for node in nodes)
+
+    @cached_property
+    def _fed_steps(self) -> set[float]:
+        replay = self.account.replay
+        fed = {name for node in replay.graph.between(replay.placed, self.bare.name) for name in node.inputs}
+        return {grid.step for name in fed if name in replay.placed and (grid := replay.placed[name].grid)}
 
 
-def _as_its_consumers_took_it(scene: Scene, bare: Pair, pair: Pair) -> tuple[Pair, bool]:
-    """The scale that leaves the fewest faults, and whether it stands out. A consumer's bias pins it."""
-    replay, fitted = scene.replay, pair.scaling == "fitted"
-    consumers = [replay.placed[name] for name in replay.graph.next_known(replay.placed, bare.name)]
-    consumers = [
-        consumer for consumer in consumers if consumer.fits and _waits_only_for(replay, consumer, bare)
-    ]
-
-    if fitted:  # an add that misreads one operand is at fault itself
-        consumers = [
-            c for c in consumers if any(n.op in LINEAR for n in replay.graph.between(replay.placed, c.name))
-        ]
-
-    def faults(option: Pair) -> float:
-        moved, total = replay.moved(bare, option), 0.0
-        for consumer in consumers:
-            expected = _expected(moved, consumer.name)
-            theirs = (
-                scaled(consumer, partial(np.asarray, expected), scene.options)
-                if expected is not None
-                else consumer
-            )
-            if theirs.grid and expected is not None and expected.shape == theirs.shape:
-                off = misfit(theirs, expected)
-                total += 1 if off >= 1 else min(off + _oddness(moved, theirs), 1)
-        return total
-
-    usual = _usual_step(replay, pair)
-    if (fitted and faults(pair) < 1) or not usual:
-        return pair, fitted
-    steps = {usual * 2.0**k for k in range(-2, 4)} - {pair.grid.step if fitted and pair.grid else 0}
-    guesses = [replace(bare, scale=Quant((step,), (0,)), scaling="guessed") for step in sorted(steps)]
-    costs = {option: faults(option) for option in (pair, *guesses)}
-    best = min(
-        costs, key=lambda o: costs[o] + _oddness(replay, o) + (o is not pair) * (0.95 if fitted else 0.01)
-    )
-    others = (cost for option, cost in costs.items() if option.scale != best.scale)
-    return best, fitted or min(others) > costs[best] + 0.4
-
-
-def _under_a_mistake(scene: Scene, bare: Pair, guess: Pair) -> Pair:
-    """The layer fits a scale once the model makes the port's mistake."""
-    replay, integers = scene.replay, bare.values().astype(np.float32)
-    inside = (integers > integers.min()) & (integers < integers.max())
-    moved = replay.moved(bare, guess)
-    check = survey(moved, guess, scene.options)
-    if not check.judgement or inside.sum() < 8:
-        return guess
-
-    scene.replay = moved
-    evidence = scene.evidence(check, moved.segment(guess.name))
-    scene.replay = replay
-
-    def distance(output: Array) -> float:
-        """Of two mistakes that differ by a gain, that is nearer which leaves the more usual scale."""
-        cosine = measure(integers[inside], output[inside]).cosine if output.shape == integers.shape else 0
-        if cosine < 0.9:
-            return math.inf
-        return math.sqrt(1 - cosine**2) * (1 + _oddness(replay, scaled(bare, lambda: output, scene.options)))
-
-    output = scene.diagnosis.guesses.nearest(evidence, distance, scene.options.budget / 2)
-    return guess if output is None else scaled(bare, lambda: output, scene.options)
-
-
-def _waits_only_for(replay: Replay, consumer: Pair, pair: Pair) -> bool:
-    fed = {name for node in replay.graph.between(replay.placed, consumer.name) for name in node.inputs}
-    others = (replay.placed[name] for name in fed - {pair.name} if name in replay.placed)
-    return consumer.fixed_point and not any(other.fixed_point and not other.grid for other in others)
-
-
-def _usual_step(replay: Replay, pair: Pair) -> float:
-    """The finest power of two at which the reference's tensor fits, which is how a porter chooses."""
-    values = replay.reference.value(pair.name)
-    return power_above(values) / (pair.grid.limits[1] + 1) if values is not None and pair.grid else 0.0
-
-
-def _oddness(replay: Replay, pair: Pair) -> float:
-    """A porter has seen more inputs than this one, so twice the usual step is no surprise."""
-    usual, nodes = _usual_step(replay, pair), replay.graph.between(replay.placed, pair.name)
-    if not usual or not pair.grid or not any(node.op in (*LINEAR, "Add") for node in nodes):
-        return 0.0  # a pool keeps its input's scale
-    bits = math.log2(pair.grid.step / usual)
-    return 0.3 * max(-bits, bits - 1, 0) + 0.02 * max(bits, 0)
+def _within_reach(replay: Replay, pair: Pair) -> bool:
+    """Of the usual step, for a fit that follows a wrong guess."""
+    usual = usual_step(replay.reference.value(pair.name), pair.dtype)
+    return bool(pair.grid and not pair.grid.zero and usual and pair.grid.step / usual in (0.5, 1, 2, 4))
 
 
 def _quantised_twin(replay: Replay, name: str) -> Slot | None:
@@ -145,10 +217,3 @@ def _quantised_twin(replay: Replay, name: str) -> Slot | None:
     after, before = graph.following(name, "Identity"), graph.producer[name]
     twin = after.output if after else before.inputs[0] if before.op == "Identity" else ""
     return replay.reference.slots.get(twin) if twin in graph.grids and twin not in replay.placed else None
-
-
-def _expected(replay: Replay, name: str) -> Array | None:
-    try:
-        return replay.segment(name).output
-    except ReplayError:
-        return replay.reference.value(name)

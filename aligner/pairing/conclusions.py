@@ -27,7 +27,9 @@ class Conclusions:
     def about(self, dump: Dump) -> Outcome:
         placement, name = self.by_dump.get(dump), dump.tensor.name
         rivals = frozenset() if placement and placement.mistaken else self.doubts.get(dump, frozenset())
-        slots = {slot for slot in rivals if slot is not None}
+        # It makes no odds which of two dumps with the same bytes is which layer.
+        copies = {other.slot for other in self.by_dump.values() if other.dump.original is dump and rivals}
+        slots = {slot for slot in rivals if slot is not None} - (copies if placement else set())
         if placement is None and dump.original:
             original, theirs = self.about(dump.original), dump.original.tensor.name
             if isinstance(original, Match):

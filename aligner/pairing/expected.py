@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from aligner.model.grid import Grid
+from aligner.model.grid import Grid, oddness, usual_step
 from aligner.model.node import Node
 from aligner.model.operators import ReplayError, evaluate
 from aligner.pairing.dump import Dump, Form, Reading
@@ -18,6 +19,7 @@ from aligner.pairing.sketch import Likeness, Sketch, fitted_scale, likeness, pla
 from aligner.trace.tensor import Array, Quant
 
 _KEPT = 256 << 20  # bytes of replayed values
+_ODD_SCALE = 2.0  # the cost of a scale that a porter would not choose, by its oddness
 
 
 class Placement(NamedTuple):
@@ -49,6 +51,9 @@ class Expectations:
         self.sketches: dict[tuple[str, int], tuple[Form, Sketch] | None] = {}
         self._values: OrderedDict[tuple[str, int], Array | None] = OrderedDict()
         self._bytes = 0
+        self.usual_step = cache(
+            lambda slot, dtype: usual_step(network.value(network.slots[slot].name), dtype)
+        )
 
     def recorded(self, slot: int) -> Sketch | None:
         name = self.network.slots[slot].name
@@ -112,11 +117,29 @@ class Supposed:
             unscaled = ours.integers and not grid and "float" in (form.dtype or "")
             if unscaled and self.network.quantised:
                 continue  # a quantised model has a tensor with a grid for these integers
-            scale = fitted_scale(ours, sketch, reading.dtype) if unscaled else None
-            grid = Grid(scale, reading.dtype) if scale else grid
-            like = likeness(ours, sketch.clipped(grid) if scale and sketch and grid else sketch, grid)
-            placements.append(Placement(dump, slot, reading, like, bool(self.key(slot)), unscaled, scale))
+            placement = Placement(dump, slot, reading, Likeness(), bool(self.key(slot)), unscaled)
+            if unscaled:
+                placements += self._scaled(placement, ours, sketch, reading.dtype)
+            else:
+                placements.append(placement._replace(likeness=likeness(ours, sketch, grid)))
         return placements
+
+    def _scaled(
+        self, bare: Placement, ours: Sketch, theirs: Sketch | None, dtype: str
+    ) -> Iterator[Placement]:
+        """At the scale that suits best. If the layer is wrong that may mislead, so at the usual ones too."""
+        fitted = fitted_scale(ours, theirs, dtype)
+        if not fitted or not theirs:
+            yield bare._replace(likeness=likeness(ours, theirs, None))
+            return
+        usual = self.shared.usual_step(bare.slot, dtype)
+        for scale in dict.fromkeys([fitted, *(Quant((step,), (0,)) for step in (usual, 2 * usual) if step)]):
+            grid = Grid(scale, dtype)
+            like = likeness(ours, theirs.clipped(grid), grid)
+            odd = _ODD_SCALE * oddness(grid, usual) if usual else 0.0
+            yield bare._replace(scale=scale, likeness=like._replace(gain=like.gain - odd))
+            if like.near:
+                return
 
     def best(self, dump: Dump, slot: int) -> Placement | None:
         return max(self.placements(dump, slot), key=merit, default=None)

@@ -78,7 +78,7 @@ def survivors(children: list[Hypothesis], network: Network) -> list[Hypothesis]:
             *(p for p in recent[:-2] if network.reach(p.slot) >= child.front),
             *recent[-2:],
         )
-        state = child.front, child.dtype, child.channel_last, tuple(p[:3] for p in child.open_)
+        state = child.front, child.dtype, child.channel_last, tuple((*p[:3], p.scale) for p in child.open_)
         better = kept.get(state) or (children[0] if len(kept) >= _WIDTH and child is not waiting else None)
         if better is None:
             kept[state] = child

@@ -54,7 +54,9 @@ def by_mistakes(
         # Two layers may both give it, and only a few are tried.
         options.sort(key=lambda slot: (roles[slot] not in habit, abs(slot - (guess or [after])[0])))
         if options not in (guess, []) and (
-            found := _best(dump, options[:_LAYERS], Supposed(expectations, sure), mistaken, anew)
+            found := _best(
+                dump, options[:_LAYERS], slots.get(dump), Supposed(expectations, sure), mistaken, anew
+            )
         ):
             behind = network.ancestors[found.slot] | 1 << found.slot
             kept = {slots[other]: placed[slots[other]] for other in later if not behind >> slots[other] & 1}
@@ -64,9 +66,13 @@ def by_mistakes(
 
 
 def _best(
-    dump: Dump, slots: Sequence[int], supposed: Supposed, mistaken: Mistaken, search: bool
+    dump: Dump, slots: Sequence[int], guess: int | None, supposed: Supposed, mistaken: Mistaken, search: bool
 ) -> Placement | None:
     """Layers that the port's earlier mistakes explain come first, since they cost next to nothing."""
+    plain = [placement for slot in slots if (placement := supposed.best(dump, slot))]
+    for right in (placement for placement in plain if placement.likeness.near):
+        if guess not in supposed.network.in_place(right.slot):  # else the search saw a step left out
+            return right
     found: dict[int, Placement] = {}
     segments = {slot: segment for slot in slots if (segment := _segment(slot, supposed))}
     for anew in (False, True)[: 1 + search]:
@@ -93,8 +99,7 @@ def _best(
     if not found:
         return None
     best, *others = sorted(found.values(), key=merit, reverse=True)
-    plain = (supposed.best(dump, slot) for slot in slots if slot != best.slot)
-    rival = max((merit(other) for other in (*others, *plain) if other), default=0)
+    rival = max((merit(other) for other in (*others, *plain) if other.slot != best.slot), default=0)
     return best if merit(best) > max(2 * LIKE, rival + CLEAR) else None
 
 
