@@ -157,4 +157,7 @@ def _nearly(trial: Trial) -> bool:
     mended = np.count_nonzero(before & ~after & (port != 0))
     if rough and trial.bench.evidence.exact and mended >= max(32, 0.1 * before.sum()):
         return True
-    return bool(after.sum() < 0.3 * before.sum() and before.sum() >= 16 and left < 0.7)
+    sharp = trial.bench.evidence.floor.rms < 0.01 * trial.bench.before.rms
+    return bool(
+        after.sum() < 0.3 * before.sum() and (before.sum() >= 16 or (sharp and mended >= 8)) and left < 0.7
+    )

@@ -13,7 +13,7 @@ from msgspec import structs
 from aligner.engine.check import Check
 from aligner.judge.metrics import measure, rms
 from aligner.model.grid import Grid, power_above
-from aligner.model.node import LINEAR
+from aligner.model.node import LINEAR, Node
 from aligner.model.segment import Segment
 from aligner.pairing.outcome import inferred
 from aligner.pairing.pair import Pair
@@ -22,6 +22,8 @@ from aligner.trace.tensor import Array
 
 if TYPE_CHECKING:
     from aligner.causes.explanation import Explanation
+
+Values = Callable[[str], Array | None]
 
 _FUSED = ("BatchNormalization", "Relu", "Clip")  # a port has no tensor between a layer and these
 
@@ -35,7 +37,11 @@ def credible(
     gains = [m for m in mistakes if m.cause.startswith(("scale.", "quant.shift", "quant.add_scales"))]
     ceilings = [m for m in mistakes if m.cause in ("activation.ceiling", "quant.saturation")]
     first = mistakes[0]
-    halved = (explanation.error_after or 0) < 0.6 * check.error or first.cause == "quant.accumulator"
+    halved = (
+        explanation.complete
+        or (explanation.error_after or 0) < 0.6 * check.error
+        or first.cause == "quant.accumulator"
+    )
     clear = explanation.shown or (first.nodes and first.cause in found and halved)
     if doubtful and ((guessed and gains) or first in ceilings or not clear):
         return []
@@ -48,13 +54,10 @@ def credible(
     ]
 
 
-def saturation(noise: Noise, unclipped: Array, grid: Grid) -> Mistake | None:
+def saturation(noise: Noise, count: int) -> Mistake | None:
     """A little is the price of a fine scale. So much that the layer's output is lost is a mistake."""
-    share, times = noise.saturated, _too_small(unclipped, grid)
-    many = share > 0.02 and times > 1.7
-    if share * unclipped.size >= 12:
-        many = (share > 0.02 and times > 1.25) or (share > 0.01 and times > 1.7)
-    if not (many or noise.sqnr_db <= 16) or "saturate" not in noise.reason:
+    least = 24 if noise.saturated * count >= 12 else 16  # dB; a few outliers may be clipped on purpose
+    if noise.sqnr_db > least or "saturate" not in noise.reason:
         return None
     message = f"This layer is computed rightly, but {noise.reason}."
     fix = "Give its output fewer fraction bits, or accept the cause."
@@ -86,19 +89,37 @@ def vanished(pair: Pair, segment: Segment) -> Mistake | None:
 
 def saturating_inside(segment: Segment) -> Iterator[tuple[Segment, str]]:
     """A scale that was chosen on other inputs may be a little too fine for a tensor that was not dumped."""
-    for node in segment.nodes[:-1]:
+    for node in _stored(segment):
         values = segment.values[node.output]
         limit = power_above(values) / 2
-        fused = node.op in LINEAR and any(n.op in _FUSED for n in segment.readers(node.output))
-        if np.abs(values).max(initial=0) < 1.5 * limit and not fused:
+        if np.abs(values).max(initial=0) < 1.5 * limit:
             remark = f"{node.output} was not dumped, and seems to saturate at {limit:g}. Tap it to be sure."
             yield segment.edited([replace(node, limits=(-limit, limit))]), remark
 
 
-def outgrown(segment: Segment, reference: Callable[[str], Array | None]) -> bool:
-    """Whether a tensor that was not dumped is too large for a scale that was chosen for the reference."""
-    both = ((segment.values[node.output], reference(node.output)) for node in segment.nodes[:-1])
-    return any(theirs is not None and power_above(ours) > power_above(theirs) for ours, theirs in both)
+def outgrown(segment: Segment, reference: Values) -> Iterator[tuple[Node, float]]:
+    """The tensors that were not dumped, and are too large for a range that only just held the reference's."""
+    for node in _stored(segment):
+        limit = 0 if (theirs := reference(node.output)) is None else power_above(0.8 * theirs)
+        if 0 < limit < power_above(segment.values[node.output]):
+            yield node, limit
+
+
+def as_saturated(segment: Segment, port: Array, reference: Values) -> Segment:
+    """After a fault: with each inner tensor held to the range that brings the output nearest the port's."""
+    for node, least in list(outgrown(segment, reference)):
+        held = (segment.edited([replace(node, limits=(-k * least, k * least))]) for k in (1, 2, 4))
+        best = min(held, key=lambda other: measure(port, other.output).rms)
+        if measure(port, best.output).rms < 0.98 * measure(port, segment.output).rms:
+            segment = best
+    return segment
+
+
+def _stored(segment: Segment) -> Iterator[Node]:
+    """The nodes before the last whose outputs a port holds."""
+    for node in segment.nodes[:-1]:
+        if node.op not in (*LINEAR, "Add") or not any(n.op in _FUSED for n in segment.readers(node.output)):
+            yield node
 
 
 def noise(port: Array, unclipped: Array, grid: Grid) -> Noise:

@@ -105,6 +105,8 @@ class Replayed(Scene):
             check, segment, self.replay.graph, self.feeds(check), bool(self.options.precision)
         )
         port, segment = self.levelled(check, segment)
+        if pair.fixed_point and self.tainted(check):
+            segment = fixed_point.as_saturated(segment, port, self.replay.reference.value)
         terms = (check.precision, check.blur, check.given_floor(self.options))
         check.judgement = judge(port, segment, *terms)
         for other, remark in () if check.passed else self._as_also_right(check, segment):
@@ -151,7 +153,7 @@ class Replayed(Scene):
         vanished = check.pair.fixed_point and check.weighted and not explanation.shown
         if mistake := fixed_point.vanished(check.pair, segment) if vanished else None:
             explanation = replace(explanation, mistakes=[mistake], complete=False)
-        self.blame(check, segment, explanation, self._in_doubt(check, segment))
+        self.blame(check, segment, explanation, self._in_doubt(check))
 
     def _start_over(self, practice: Practice) -> None:
         """Settle the unproved layers again, but for those of another size, which they now have."""
@@ -234,12 +236,12 @@ class Replayed(Scene):
             not kinds.isdisjoint(integer.TABLES)
         )
 
-    def _in_doubt(self, check: Check, segment: Segment) -> bool:
+    def _in_doubt(self, check: Check) -> bool:
         """An earlier fault fed it integers of no known scale, or may have made its inner tensors saturate."""
         if any(feed.status != "ok" and feed.pair.scaling == "guessed" for feed in self.feeds(check)):
             return True
-        reference = self.replay.reference.value
-        return check.pair.fixed_point and self.tainted(check) and fixed_point.outgrown(segment, reference)
+        outgrown = fixed_point.outgrown(self.replay.segment(check.pair.name), self.replay.reference.value)
+        return check.pair.fixed_point and self.tainted(check) and any(outgrown)
 
     def _beyond_judging(self, check: Check, segment: Segment) -> bool:
         """An earlier fault fed it NaN, or values that its format cannot hold."""

@@ -6,21 +6,19 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from typing import TYPE_CHECKING
-
-from msgspec import structs
 
 from aligner.engine.check import Check
 from aligner.engine.diagnosis import Diagnosis
 from aligner.engine.drift import Drift
+from aligner.engine.misplaced import withhold_proofs
 from aligner.engine.practice import Practice
 from aligner.engine.reference import Reference
 from aligner.model.graph import Graph
 from aligner.pairing.conventions import settle
 from aligner.pairing.matching import Matcher, Matching
 from aligner.pairing.names import pair_by_name
-from aligner.pairing.outcome import AMBIGUOUS, Target
+from aligner.pairing.outcome import Target
 from aligner.pairing.pair import Pair, Slot, Unpaired
 from aligner.trace.tensor import Array, Tensor
 
@@ -71,7 +69,7 @@ def compare_sample(
     if any(not entry.tensor.damage for entry in unpaired):
         constants, unpaired = _constants(replayed, unpaired)
     checks = _completed([*constants, *replayed.run(pairs)], matching)
-    _after_ambiguous(checks, tensors, unpaired)
+    withhold_proofs(checks, tensors, unpaired, graph)
     return Compared(reference, checks, unpaired, replayed.practice, replayed.channel_last, replayed)
 
 
@@ -117,18 +115,6 @@ def _completed(checks: Sequence[Check], matching: Matching) -> list[Check]:
     for check in completed if matching.notes else ():
         check.notes += matching.notes
     return completed
-
-
-def _after_ambiguous(
-    checks: Sequence[Check], tensors: Sequence[Tensor], unpaired: Sequence[Unpaired]
-) -> None:
-    """A mistake is proved at a layer only if the dump before it is placed: it may be born there."""
-    open_ = {entry.tensor.name for entry in unpaired if AMBIGUOUS in entry.why}
-    before = {later.name: earlier.name for earlier, later in pairwise(tensors) if earlier.name in open_}
-    for check in checks if before else ():
-        if check.finding and check.finding.confidence == "proved" and check.names[0] in before:
-            advice = f"It may be born in {before[check.names[0]]} already. Pair that dump to know."
-            check.finding = structs.replace(check.finding, confidence="likely", advice=advice)
 
 
 def _with_shapes(reference: Reference, pairs: Sequence[Pair]) -> tuple[Reference, list[Pair]]:

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from aligner.engine.options import Options, matches
-from aligner.judge.metrics import measure, rms
-from aligner.model.grid import snapped
+from aligner.judge.metrics import measure
+from aligner.judge.scales import fitted_scale
 from aligner.pairing.pair import Pair
 from aligner.trace.tensor import Array, Quant
 
@@ -23,7 +23,7 @@ def scaled(pair: Pair, expected: Callable[[], Array | None], options: Options) -
         return pair
     if "32" in pair.dtype and measure(replace(pair, dtype="float32").values(), values).rel_l2 < 0.01:
         return pair  # floats that were declared as integers
-    fitted = replace(pair, scale=_fit(pair.values().reshape(-1), values.reshape(-1)))
+    fitted = replace(pair, scale=fitted_scale(pair.values().reshape(-1), values.reshape(-1)))
     return replace(fitted, scaling="fitted" if misfit(fitted, values) < 1 else "guessed")
 
 
@@ -36,15 +36,3 @@ def misfit(pair: Pair, expected: Array) -> float:
         return 1.0  # anything fits so coarse a scale
     allowed = (0.1 if pair.dtype.endswith("8") else 0.005) * error.expected_rms
     return max(error.rms - pair.grid.step, 0) / (allowed or 1)
-
-
-def _fit(integers: Array, expected: Array) -> Quant:
-    """After a gross fault only the sizes are left to go by."""
-    inside = (integers > integers.min()) & (integers < integers.max()) & np.isfinite(expected)
-    q, real = (side[inside if inside.sum() >= 8 else ...].astype(np.float64) for side in (integers, expected))
-    related = measure(q - q.mean(), real - real.mean()).cosine > 0.9
-    if related and np.ptp(real):
-        slope, intercept = np.polyfit(real, q, 1)
-        return snapped(float(1 / slope), round(intercept), float(q.std()), trusted=True)
-    zero = int(integers.min()) if expected.min() >= 0 and integers.min() < -64 else 0
-    return snapped((rms(expected) or 1.0) / (rms(integers - zero) or 1.0), zero, 0.0, trusted=bool(zero))

@@ -18,7 +18,7 @@ from aligner.engine.scales import misfit, scaled
 from aligner.engine.scene import Scene
 from aligner.engine.survey import survey
 from aligner.judge.metrics import measure
-from aligner.model.grid import oddness, usual_step
+from aligner.judge.scales import oddness, usual_step
 from aligner.model.node import INPUT, LINEAR
 from aligner.model.operators import ReplayError
 from aligner.pairing.pair import Pair, Slot
@@ -78,8 +78,9 @@ def _search(scene: Scene, pairs: Sequence[Pair], start: _Account, by_range: bool
         layers = [_Layer(scene, account, bare, by_range) for account in beam]
         children = [child for layer in layers for child in layer.choices()]
         close = [layer for layer in layers if layer.account.cost < beam[0].cost + _CLOSE]
-        if all(layer.doubtful for layer in close):
-            children += filter(None, (layer.under_a_mistake(anew=layer is close[0]) for layer in close))
+        doubtful = [layer for layer in close if layer.doubtful]
+        searched = close[0] if len(doubtful) == len(close) else None
+        children += filter(None, (layer.under_a_mistake(anew=layer is searched) for layer in doubtful))
         children.sort(key=lambda child: child.cost)
         kept: dict[object, _Account] = {}
         for child in (child for child in children if child.cost < children[0].cost + _MARGIN):
@@ -169,7 +170,7 @@ class _Layer:
             return None
         pair = scaled(bare, lambda: found.output, scene.options)
         cost = _AGAIN if found.cause in self.account.causes else _MISTAKE
-        cost += 0.2 * min(misfit(pair, found.output), 1) + self._odd(pair)
+        cost += 0.2 * min(misfit(pair, found.output), 1) + 2 * self._odd(pair)
         return self.account.taking(bare, pair, cost, found.cause)
 
     def _guesses(self, fitted: float) -> Iterator[Pair]:

@@ -86,6 +86,6 @@ def _in_fixed_point(scene: Scene, check: Check) -> None:
         unclipped = segment.run([replace(segment.nodes[-1], limits=None)])
         check.noise = fixed_point.noise(port, unclipped, grid)
         biased = fixed_point.truncation(port, segment.output, grid) if check.weighted else None
-        clipped = None if scene.tainted(check) else fixed_point.saturation(check.noise, unclipped, grid)
+        clipped = None if scene.tainted(check) else fixed_point.saturation(check.noise, port.size)
         if mistake := clipped or biased:
             check.blame([mistake], scene.options, complete=True)

@@ -76,23 +76,3 @@ def power_above(values: Array) -> float:
     """The least power of two that holds these values, as a fixed-point range does; 0 if there is none."""
     largest = float(np.abs(values).max(initial=0))
     return 2.0 ** math.ceil(math.log2(largest)) if 0 < largest < math.inf else 0.0
-
-
-def usual_step(values: Array | None, dtype: str) -> float:
-    """The finest power of two at which the reference's tensor fits, which is how a porter chooses."""
-    return 0.0 if values is None else power_above(values) / (np.iinfo(dtype).max + 1)
-
-
-def oddness(grid: Grid, usual: float) -> float:
-    """From 0 to 0.7. A porter has seen more inputs than this one, so twice the usual step is no surprise."""
-    return 0.7 if grid.zero else {1: 0.0, 2: 0.05, 4: 0.35}.get(grid.step / usual, 0.7)
-
-
-def snapped(scale: float, zero: int, spread: float, trusted: bool) -> Quant:
-    """A fitted scale near a power of two is that power, and so is any that cannot be `trusted`.
-
-    `spread` is the integers' standard deviation, beside which a small zero point is none.
-    """
-    power = 2.0 ** round(math.log2(scale))
-    affine = abs(zero) > 0.2 * spread + 1 or abs(scale / power - 1) > 0.12
-    return Quant((scale,), (zero,)) if trusted and affine else Quant((power,), (0,))

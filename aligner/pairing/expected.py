@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from aligner.model.grid import Grid, oddness, usual_step
+from aligner.judge.scales import fitted_scale, oddness, usual_step
+from aligner.model.grid import Grid
 from aligner.model.node import Node
 from aligner.model.operators import ReplayError, evaluate
 from aligner.pairing.dump import Dump, Form, Reading
 from aligner.pairing.network import Network
-from aligner.pairing.sketch import Likeness, Sketch, fitted_scale, likeness, places
+from aligner.pairing.sketch import Likeness, Sketch, likeness, places
 from aligner.trace.tensor import Array, Quant
 
 _KEPT = 256 << 20  # bytes of replayed values
@@ -128,11 +129,13 @@ class Supposed:
         self, bare: Placement, ours: Sketch, theirs: Sketch | None, dtype: str
     ) -> Iterator[Placement]:
         """At the scale that suits best. If the layer is wrong that may mislead, so at the usual ones too."""
-        fitted = fitted_scale(ours, theirs, dtype)
-        if not fitted or not theirs:
+        if not theirs or not theirs.spread or ours.direction.size < 8:
             yield bare._replace(likeness=likeness(ours, theirs, None))
             return
-        usual = self.shared.usual_step(bare.slot, dtype)
+        fitted, usual = (
+            fitted_scale(np.rint(ours.values), theirs.values),
+            self.shared.usual_step(bare.slot, dtype),
+        )
         for scale in dict.fromkeys([fitted, *(Quant((step,), (0,)) for step in (usual, 2 * usual) if step)]):
             grid = Grid(scale, dtype)
             like = likeness(ours, theirs.clipped(grid), grid)

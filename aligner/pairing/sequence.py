@@ -236,6 +236,8 @@ class _Step:
                 yield self._child(
                     parent, placement, cost + passed.item(slot) - passed.item(parent.front), slot + 1
                 )
+            if self.named is None and self.network.graph and self.network.descendants[slot] & parent.taken:
+                continue  # it would have been dumped after a layer that is computed from it
             if slot < parent.front or self._on_other_branch(parent, slot):
                 refund = passed.item(slot + 1) - passed.item(slot)
                 yield self._child(parent, placement, cost + OUT_OF_ORDER - refund, parent.front)

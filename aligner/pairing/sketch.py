@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from aligner.judge.levelling import MASKED
-from aligner.model.grid import Grid, power_above, snapped
+from aligner.model.grid import Grid
 from aligner.pairing.pair import Axes
-from aligner.trace.tensor import Array, Quant, Shape
+from aligner.trace.tensor import Array, Shape
 
 WRONG_SIGN = 4.0
 """The cost of negative values after a ReLU, or of none before it."""
@@ -110,18 +110,6 @@ def likeness(dump: Sketch, expected: Sketch | None, grid: Grid | None) -> Likene
     if not near and opposed(negative, expected.negative):
         gain -= WRONG_SIGN
     return Likeness(gain, near, near and error <= noise)
-
-
-def fitted_scale(dump: Sketch, expected: Sketch | None, dtype: str) -> Quant | None:
-    """For integers whose scale nobody declares: the one that suits best."""
-    if expected is None or not expected.spread or dump.direction.size < 8:
-        return None
-    related = bool(dump.direction @ expected.direction > 0.9)
-    if not related and dump.spread < (8 if dtype.endswith("16") else 0.1):
-        # A fault has left nothing to fit, so the usual scale stands.
-        return Quant((power_above(expected.values) / (np.iinfo(dtype).max + 1),), (0,))
-    scale = expected.spread / dump.spread
-    return snapped(scale, round(dump.mean - expected.mean / scale), dump.spread, related)
 
 
 def rough_gains(cosines: Array, count: int) -> Array:
