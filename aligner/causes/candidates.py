@@ -13,7 +13,7 @@ from aligner.causes.catalogue import CAUSES, Cause, Fitted, Hypothesis
 from aligner.causes.integers import with_folded_zero_point
 from aligner.causes.site import Site
 from aligner.judge.evidence import Evidence
-from aligner.model.node import LINEAR
+from aligner.model.node import INPUT, LINEAR
 from aligner.model.operators import ReplayError
 
 # When time is short, earlier families are tried first.
@@ -73,8 +73,9 @@ class Candidate:
 
     @property
     def rare(self) -> bool:
-        """A mistake that is made all over a large segment is likelier than any at one of its many nodes."""
-        return not self.cause.listed or (self.example.rare and len(self.parts) < _MANY)
+        """A mistake in the input, or all over a large segment, is likelier than any at one of its nodes."""
+        local = len(self.parts) < _MANY and (self.example.nodes[0].op != INPUT or self.cause.fallback)
+        return not self.cause.listed or (self.example.rare and local)
 
     @property
     def starts(self) -> list[Params]:

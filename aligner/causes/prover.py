@@ -16,6 +16,7 @@ from aligner.causes.patterns import best_pattern, folded_epsilon, unexplained
 from aligner.causes.patterns.view import Pattern
 from aligner.causes.search import search
 from aligner.causes.trial import Trial
+from aligner.judge.conversions import curing
 from aligner.judge.evidence import Evidence
 from aligner.judge.steps import FEWEST_STEPS
 from aligner.result import family
@@ -89,7 +90,11 @@ def under_the_floor(
         return None
     slips = [slip for slip in SLIPS if (slip.family == "quant" and only is None) or slip.name in seen]
     first = search(evidence, budget, 1.0, known, causes, slips)
-    if not first.convincing and first.best and _exact_in_steps(first.best):
+    if (
+        not first.convincing
+        and first.best
+        and (_exact_in_steps(first.best) or _exact_once_rounded(first.best))
+    ):
         return explained_by([first], proved=False)
     if not first.convincing:
         expected = "norm.eps" in seen
@@ -109,6 +114,13 @@ def _exact_in_steps(trial: Trial) -> bool:
     return (
         truncates and not trial.evidence.error.any() and int(np.count_nonzero(evidence.error)) >= FEWEST_STEPS
     )
+
+
+def _exact_once_rounded(trial: Trial) -> bool:
+    """In a port with 16-bit weights: their rounding is all that the mistake leaves."""
+    evidence = trial.bench.evidence
+    narrow = not evidence.exact and not evidence.grid and not evidence.blur
+    return bool(narrow and evidence.graph and curing(trial.segment, evidence.graph, evidence.port))
 
 
 def made_elsewhere(evidence: Evidence, budget: Budget, known: Known) -> Explanation | None:

@@ -70,9 +70,9 @@ class Turns:
 def _whole_run(node: Node, rare: bool) -> float:
     if node.op in LINEAR and node.kernel:
         return 20  # its sums are made one term at a time
-    if rare:
-        return 4
-    return 0.3 if node.op == INPUT else 1
+    if node.op == INPUT:
+        return 0.6 if rare else 0.3
+    return 4 if rare else 1
 
 
 def _far_reaching(candidate: Candidate) -> bool:

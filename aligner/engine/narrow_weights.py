@@ -2,53 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from aligner.engine.check import Check
-from aligner.judge.metrics import measure
-from aligner.judge.precision import BFLOAT16, FLOAT16, FLOAT32, Precision, keep_bits
-from aligner.model.folding import Linear
-from aligner.model.graph import Graph
-from aligner.model.node import Node, Rewrite
-from aligner.model.operators import ReplayError
-from aligner.model.segment import Segment
-from aligner.trace.tensor import Array
+from aligner.judge.conversions import CURED, drops
+from aligner.judge.precision import BFLOAT16, FLOAT16, FLOAT32, Precision
 
 if TYPE_CHECKING:
     from aligner.engine.replay import Replay
 
 _ASKED = 5  # layers
-_MENDED, _CURED = 2.5, 20  # times less error; chance can give the first, where few values carry the error
-_MANY = 1 << 23  # weights, over which every way of rounding changes the output by about as much
-
-
-def _normal_float16(weights: Array) -> Array:
-    """ncnn's converter makes subnormal numbers zero."""
-    return np.asarray(keep_bits(weights, 10) * (np.abs(weights) >= 2.0**-14))
-
-
-class _Conversion(NamedTuple):
-    precision: Precision
-    rounding: Rewrite
-    least: float = 0.2
-    most: float = 5
-    """The error that it makes over many layers, as a multiple of what plain rounding makes."""
-
-
-_CONVERSIONS = (
-    _Conversion(BFLOAT16, BFLOAT16.round),
-    _Conversion(FLOAT16, FLOAT16.round),
-    _Conversion(FLOAT16, _normal_float16, most=12),
-    _Conversion(BFLOAT16, partial(keep_bits, bits=7, truncate=True), least=0.7, most=12),
-)
+_MENDED = 2.5  # times less error, which chance can give where few values carry the error
 
 
 def narrow_weights(replay: Replay, weighted: Sequence[Check]) -> Precision | None:
@@ -64,76 +30,8 @@ def narrow_weights(replay: Replay, weighted: Sequence[Check]) -> Precision | Non
     asked = slight[:: max(len(slight) // _ASKED, 1)][:_ASKED]
     votes: Counter[Precision] = Counter()
     for check in asked:
-        drops = _drops(replay.segment(check.pair.name), replay.graph, replay.read(check.pair))
-        precision, drop = next((both for both in drops if both[1] > _MENDED), (FLOAT32, 0))
-        votes[precision] += (drop > _MENDED) + (drop > _CURED)
+        ways = drops(replay.segment(check.pair.name), replay.graph, replay.read(check.pair))
+        precision, drop = next((both for both in ways if both[1] > _MENDED), (FLOAT32, 0))
+        votes[precision] += (drop > _MENDED) + (drop > CURED)
     precision = max((FLOAT16, BFLOAT16), key=votes.__getitem__)
     return precision if 5 * votes[precision] >= 2 * len(asked) else None
-
-
-def without_subnormal_weights(segment: Segment, graph: Graph) -> Segment:
-    """Losing them costs a layer of small weights more than float16's rounding does."""
-    return segment.edited(next(_ways(segment, graph, _normal_float16))[0])
-
-
-def most_by_rounding(segment: Segment, graph: Graph, precision: Precision) -> float:
-    """The largest rms error that any way of rounding the weights makes."""
-    roundings = (way.rounding for way in _CONVERSIONS if way.precision is precision)
-    ways = (edits for rounding in roundings for group in _ways(segment, graph, rounding) for edits in group)
-    return max(measure(segment.run(edits), segment.output).rms for edits in ways)
-
-
-def curing(segment: Segment, graph: Graph, port: Array) -> Precision | None:
-    """The format of weights that takes away nearly all of this segment's error."""
-    return next((precision for precision, drop in _drops(segment, graph, port) if drop > _CURED / 2), None)
-
-
-def _drops(segment: Segment, graph: Graph, port: Array) -> Iterator[tuple[Precision, float]]:
-    """By how much each way of rounding the weights cuts the error.
-
-    A large segment is slow to run, so there a rounding of the wrong size or direction is not refined.
-    """
-    expected = segment.values[segment.target]
-    large = sum(layer.weights.size for layer in _layers(segment, graph)) > _MANY
-    error = measure(port, expected).rel_l2
-    size = math.nan  # the change that a unit of rounding makes, once one run has shown it
-    with suppress(ReplayError):
-        for precision, rounding, least, most in _CONVERSIONS:
-            unlike = error < least * size * precision.unit or error > most * size * precision.unit
-            if error < precision.unit / 100 or (large and unlike):
-                continue
-            groups = [ways for ways in _ways(segment, graph, rounding) if ways[0]]
-            firsts = [segment.run(first) for first, _ in groups]
-            size = measure(firsts[0], expected).rel_l2 / precision.unit if math.isnan(size) else size
-            refined = (
-                second
-                for (_, second), output in zip(groups, firsts, strict=True)
-                if not large or _alike(output - expected, port - expected, expected)
-            )
-            for output in itertools.chain(firsts, map(segment.run, refined)):
-                yield precision, error / (measure(port, output).rel_l2 or 1e-300)
-
-
-def _alike(effect: Array, error: Array, output: Array) -> bool:
-    """Whether they point the same way, apart from the gain on the output that any change has in it."""
-    size = np.vdot(output, output) or 1
-    return measure(*(side - np.vdot(side, output) / size * output for side in (effect, error))).cosine > 0.1
-
-
-def _ways(segment: Segment, graph: Graph, rounding: Rewrite) -> Iterator[list[list[Node]]]:
-    """After folding, and as stored; each for the weights alone, and for the other constants too."""
-    ways = [layer.rounded(rounding) for layer in _layers(segment, graph)]
-    yield [[node for layer in ways for node in layer[way]] for way in ("folded", "folded, with the bias")]
-    yield [[_rounded(node, graph, rounding, rank) for node in segment.nodes] for rank in (2, 1)]
-
-
-def _layers(segment: Segment, graph: Graph) -> list[Linear]:
-    return [layer for node in segment.nodes if (layer := Linear.at(graph, node, segment.producer))]
-
-
-def _rounded(node: Node, graph: Graph, rounding: Rewrite, rank: int) -> Node:
-    """The node with all its constants of at least this rank rounded: embeddings and gains too."""
-    for index, name in enumerate(node.inputs):
-        if graph.is_looked_up(name) or (graph.is_parameter(name) and graph.constants[name].ndim >= rank):
-            node = node.writing(rounding) if node.op == "Gather" else node.reading(index, rounding)
-    return node

@@ -14,12 +14,12 @@ from aligner.engine.accumulated import accumulated
 from aligner.engine.check import Check
 from aligner.engine.drift import Drift
 from aligner.engine.hindsight import by_analogy, look_back
-from aligner.engine.narrow_weights import curing, most_by_rounding, without_subnormal_weights
 from aligner.engine.practice import Practice, stray
 from aligner.engine.reference_check import reference_mistake
 from aligner.engine.scaling import with_scales
 from aligner.engine.scene import Scene
 from aligner.engine.survey import describe, outvoted, reread, survey
+from aligner.judge.conversions import curing, most_by_rounding, without_subnormal_weights
 from aligner.judge.evidence import Evidence
 from aligner.judge.floor import Judgement
 from aligner.judge.levelling import MASKED

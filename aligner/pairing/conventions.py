@@ -70,6 +70,8 @@ def _type(pair: Pair, other: Array | None) -> str | None:
         low, mid, high = max(ours, key=lambda sizes: np.nan_to_num(abs(sizes[2] - sizes[0]), nan=np.inf))
         # Integers may have any scale; a size that fits is worth a good deal.
         misfit = abs(high - low) + (abs(mid) / 4 if "float" in dtype else 0.1) + 0.7 * (not typed.fits)
+        # The bits of a 16-bit float, but for zero's, never make a small integer.
+        misfit += dtype == "int16" and not ((values != 0) & (np.abs(values) < 1024)).any()
         return float(np.nan_to_num(misfit, nan=np.inf))
 
     fitting = [dtype for dtype in ("int16", "int8", "float64") if replace(pair, dtype=dtype).fits]
