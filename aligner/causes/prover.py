@@ -16,7 +16,7 @@ from aligner.causes.patterns import best_pattern, folded_epsilon, unexplained
 from aligner.causes.patterns.view import Pattern
 from aligner.causes.search import search
 from aligner.causes.trial import Trial
-from aligner.judge.conversions import curing
+from aligner.judge.conversions import drops
 from aligner.judge.evidence import Evidence
 from aligner.judge.steps import FEWEST_STEPS
 from aligner.result import family
@@ -90,12 +90,10 @@ def under_the_floor(
         return None
     slips = [slip for slip in SLIPS if (slip.family == "quant" and only is None) or slip.name in seen]
     first = search(evidence, budget, 1.0, known, causes, slips)
-    if (
-        not first.convincing
-        and first.best
-        and (_exact_in_steps(first.best) or _exact_once_rounded(first.best))
-    ):
-        return explained_by([first], proved=False)
+    if (best := first.best) and not first.convincing:
+        again = best.healthy and best.candidate.cause.name in seen and not evidence.grid
+        if again or _exact_in_steps(best) or _clear_once_rounded(best):
+            return explained_by([first], proved=False)
     if not first.convincing:
         expected = "norm.eps" in seen
         return _folded_epsilon(evidence, budget, expected) if expected or only != () else None
@@ -116,11 +114,16 @@ def _exact_in_steps(trial: Trial) -> bool:
     )
 
 
-def _exact_once_rounded(trial: Trial) -> bool:
-    """In a port with 16-bit weights: their rounding is all that the mistake leaves."""
+def _clear_once_rounded(trial: Trial) -> bool:
+    """With 16-bit weights, making their rounding too takes away the noise that hides a mistake."""
     evidence = trial.bench.evidence
-    narrow = not evidence.exact and not evidence.grid and not evidence.blur
-    return bool(narrow and evidence.graph and curing(trial.segment, evidence.graph, evidence.port))
+    if evidence.exact or evidence.grid or evidence.blur or not evidence.graph:
+        return False
+    with_it, without = (
+        max((drop for _, drop in drops(segment, evidence.graph, evidence.port)), default=1.0)
+        for segment in (trial.segment, trial.bench.segment)
+    )
+    return with_it > 2 and trial.drop * with_it > 4 * without
 
 
 def made_elsewhere(evidence: Evidence, budget: Budget, known: Known) -> Explanation | None:

@@ -83,8 +83,10 @@ class Diagnosis:
             self.progress,
         )
         explanation = under_the_floor(evidence, budget, self._known, only)
-        self._known |= explanation.shown if explanation else {}
-        self._suspicion -= 0 if explanation else budget.spent
+        if explanation:
+            self._remember(explanation)
+        else:
+            self._suspicion -= budget.spent
         return explanation
 
     def explain(self, check: Check, evidence: Evidence) -> Explanation:
@@ -100,12 +102,14 @@ class Diagnosis:
         )
         self._debt = 0
         explanation = explain(evidence, budget, self._known)
-        self._known |= explanation.shown | {
-            (m.cause, ""): () for m in explanation.mistakes if explanation.complete
-        }
+        self._remember(explanation)
         if not all(check.accepts(mistake, self.options) for mistake in explanation.mistakes):
             self._asked[layer] += 1
         if not explanation.edits:
             # Fifty layers that nothing explains must not take fifty times as long as one.
             self._seconds = max(self._seconds - 0.7 * budget.spent, _LEAST_SHARE * self.options.budget)
         return explanation
+
+    def _remember(self, explanation: Explanation) -> None:
+        self._known |= explanation.shown
+        self._known |= {(mistake.cause, ""): () for mistake in explanation.mistakes if explanation.complete}

@@ -42,8 +42,8 @@ def credible(
         or (explanation.error_after or 0) < 0.6 * check.error
         or first.cause == "quant.accumulator"
     )
-    clear = explanation.shown or (first.nodes and first.cause in found and halved)
-    if doubtful and ((guessed and gains) or first in ceilings or not clear):
+    again = first.cause in found and halved and (first.nodes or explanation.complete)
+    if doubtful and (first in ceilings or not (again or (explanation.shown and not (guessed and gains)))):
         return []
     if fitted and first.cause == "scale.constant" and any(f.status in ("fault", "inherited") for f in feeds):
         return []  # the scale of the faulty layer before it may be off by as much

@@ -61,6 +61,7 @@ def _type(pair: Pair, other: Array | None) -> str | None:
     def misfit(dtype: str) -> float:
         typed = replace(pair, dtype=dtype)
         values = typed.flat(0, _LARGEST)
+        values = np.abs(values) if "int" in dtype else values  # a large negative integer is no masked score
         # Every second half of a float32 is noise.
         parts = (values[::2], values[1::2]) if values.size > 64 else (values,)
         with np.errstate(invalid="ignore"):
@@ -70,8 +71,8 @@ def _type(pair: Pair, other: Array | None) -> str | None:
         low, mid, high = max(ours, key=lambda sizes: np.nan_to_num(abs(sizes[2] - sizes[0]), nan=np.inf))
         # Integers may have any scale; a size that fits is worth a good deal.
         misfit = abs(high - low) + (abs(mid) / 4 if "float" in dtype else 0.1) + 0.7 * (not typed.fits)
-        # The bits of a 16-bit float, but for zero's, never make a small integer.
-        misfit += dtype == "int16" and not ((values != 0) & (np.abs(values) < 1024)).any()
+        if dtype == "int16" and not ((values > 0) & (values < 1024)).any():
+            misfit += min(values.size / 32, 4)  # the bits of a 16-bit float never make a small integer
         return float(np.nan_to_num(misfit, nan=np.inf))
 
     fitting = [dtype for dtype in ("int16", "int8", "float64") if replace(pair, dtype=dtype).fits]

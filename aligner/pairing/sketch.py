@@ -97,7 +97,10 @@ def likeness(dump: Sketch, expected: Sketch | None, grid: Grid | None) -> Likene
         spread - expected.spread, offset, math.sqrt(2 * (1 - cosine) * spread * expected.spread)
     )
     if size <= noise:
-        return DEAD if error <= noise else Likeness()
+        if error > noise:
+            return Likeness()
+        # Any layer may be all zeros, or all at the top of its integers, but not all one other float.
+        return DEAD if dump.integers or abs(dump.mean) <= noise else Likeness(_FOR_CORRELATION, near=True)
     near = error <= min(max(5 * noise, 3e-3 * size), 0.3 * size)
     unexplained = error / size
     if count >= 8 and cosine > 0:  # a wrong scale or offset leaves the pattern

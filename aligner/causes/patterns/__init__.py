@@ -44,7 +44,6 @@ _FITS: tuple[Callable[[View], Pattern | None], ...] = (
     values.short_float,
     values.curve,
     sources.earlier_tensors,
-    gains.after_the_activation,
     gains.last_layer,
     gains.along_other_axes,
     sources.neighbours,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -92,26 +92,6 @@ def along_other_axes(view: View) -> Pattern | None:
     return None
 
 
-def after_the_activation(view: View) -> Pattern | None:
-    """A gain for each channel of the output. Through a ReLU it is one on the layer itself."""
-    if (
-        not view.activation
-        or view.activation.op in ("Relu", "LeakyRelu")
-        or view.z.ndim < 3
-        or view.z[0, 0].size < 6
-    ):
-        return None
-    others, expected = (0, *range(2, view.z.ndim)), view.expected
-    size = np.square(expected).sum(others, np.float64)
-    gain = np.where(size > 0, (view.port * expected).sum(others, np.float64) / size, 1)
-    low, high = float(gain.min()), float(gain.max())
-    message = f"After the activation each channel has a gain of its own, from {low:.6g} to {high:.6g}."
-    mistake = likely("scale.per_channel", message, _SCALE_FIX, port=[low, high], reference=1)
-    spread = np.median(np.abs(gain - 1)) > 0.01 and 0.2 < np.mean(gain > 1) < 0.8 and low > 0
-    output = (expected * per_channel(gain, expected)).astype(expected.dtype)
-    return view.matched(mistake, output, 0.02) if spread else None
-
-
 def last_layer(view: View) -> Pattern | None:
     """In closed form, for the layer just before the output."""
     if view.z.ndim < 3 or view.z.shape[1] < 2:
@@ -141,6 +121,8 @@ def last_layer(view: View) -> Pattern | None:
         fit = Fit.of(
             slope, offset, effects, noise, count >= min(6, np.median(count[seen]) if seen.any() else 6)
         )
+        if _left_by_gains(view, part) < 1.3 * noise:
+            fit = replace(fit, offset_share=0.0)  # the offsets only fit noise
         if mistake := named(view, site, fit):
             segment = view.evidence.segment
             deep = segment and sum(node.op in LINEAR for node in segment.nodes) > 1
@@ -153,6 +135,14 @@ def last_layer(view: View) -> Pattern | None:
                 )
             )
     return min(filter(None, patterns), key=lambda pattern: pattern.left, default=None)
+
+
+def _left_by_gains(view: View, part: Array) -> float:
+    others, live = (0, *range(2, part.ndim)), np.where(view.live, part, 0).astype(np.float64)
+    slope = (live * view.error).sum(others, keepdims=True) / (
+        np.square(live).sum(others, keepdims=True) + 1e-300
+    )
+    return rms(view.error - slope * live)
 
 
 def layers(view: View) -> Iterator[Site]:
