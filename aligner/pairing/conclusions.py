@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 from aligner.pairing.dump import Dump
 from aligner.pairing.expected import Expectations, Placement, merit
 from aligner.pairing.hypothesis import Doubts
-from aligner.pairing.outcome import AMBIGUOUS, BY_LIKENESS, BY_ORDER, BY_SIZE, Match, Outcome
+from aligner.pairing.outcome import AMBIGUOUS, BY_LIKENESS, BY_ORDER, BY_SIZE, Match, Outcome, same_bytes
 from aligner.pairing.sketch import LIKE
 from aligner.trace.naming import some
 
@@ -27,9 +27,7 @@ class Conclusions:
     def about(self, dump: Dump) -> Outcome:
         placement, name = self.by_dump.get(dump), dump.tensor.name
         rivals = frozenset() if placement and placement.mistaken else self.doubts.get(dump, frozenset())
-        # It makes no odds which of two dumps with the same bytes is which layer.
-        copies = {other.slot for other in self.by_dump.values() if other.dump.original is dump and rivals}
-        slots = {slot for slot in rivals if slot is not None} - (copies if placement else set())
+        slots = {slot for slot in rivals if slot is not None and not (placement and self._holds(slot, dump))}
         if placement is None and dump.original:
             original, theirs = self.about(dump.original), dump.original.tensor.name
             if isinstance(original, Match):
@@ -70,6 +68,11 @@ class Conclusions:
             return not dump.original and dump in self.doubts
         confirmed = self._how(placement) == _BY_CONSUMER and placement.slot not in self.network.inner
         return bool(placement.reading) and not placement.likeness.near and not confirmed
+
+    def _holds(self, slot: int, dump: Dump) -> bool:
+        """Whether another dump with the same bytes is that layer, so that it makes no odds which is which."""
+        other = self.by_name.get(self._name(slot))
+        return bool(other and other.dump is not dump and same_bytes(other.dump.tensor, dump.tensor))
 
     def _ambiguous(self, name: str, slots: set[int], or_none: bool) -> str | None:
         names = [self._name(slot) for slot in sorted({*map(self.network.original, slots)})]
