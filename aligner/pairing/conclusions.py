@@ -42,7 +42,7 @@ class Conclusions:
             nothing = f"{name} pairs with no tensor of the reference, by name or by content."
             return self._ambiguous(name, slots, or_none=True) or nothing
         slot, how, near = placement.slot, self._how(placement), placement.likeness.near
-        if self.network.forms[slot].heads and placement.reading and placement.reading.axes and not near:
+        if self.network.forms[slot].heads and placement.reading and placement.reading.axes:
             plain = self.network.as_it_lies(slot)
             slot = slot if self._name(plain) in self.by_name else plain
         certain = near or how == _BY_CONSUMER

@@ -114,14 +114,18 @@ class Dump:
 
 
 def mark_copies(dumps: Sequence[Dump]) -> None:
-    """Dead layers, which repeat one value, are equal without being copies."""
+    """Dead layers, which repeat one value or hold only NaN, are equal without being copies."""
     first: dict[tuple[int, int], Dump] = {}
     for dump in dumps:
         head = dump.tensor.fetch(0, min(dump.tensor.nbytes, 1 << 20))
         earlier = first.setdefault((dump.tensor.nbytes, zlib.crc32(head.data)), dump)
-        dead = earlier is not dump and head.size > 8 and np.array_equal(head[4:], head[:-4])
-        if earlier is not dump and head.size and not dead and same_bytes(earlier.tensor, dump.tensor):
+        if earlier is not dump and head.size and not _dead(head) and same_bytes(earlier.tensor, dump.tensor):
             dump.original = earlier
+
+
+def _dead(data: Array) -> bool:
+    words = data[: data.size // 4 * 4].view(np.float32)
+    return data.size > 8 and bool(np.array_equal(data[4:], data[:-4]) or np.isnan(words).all())
 
 
 def _decoded(words: Array, dtype: str) -> Array:

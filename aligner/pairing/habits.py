@@ -30,7 +30,8 @@ _FUSED = _USUAL | {"norm": 0.04, "activation": 0.08, "add": 0.7, "layer": 0.9}
 _EVERY_STEP = _USUAL | {"norm": 0.3, "activation": 0.85, "add": 0.85, "layer": 0.9}
 _BLOCKS = _USUAL | {"norm": 0.005, "activation": 0.01, "add": 0.02, "layer": 0.03, "inner": 0.02}
 _ENDS = _USUAL | dict.fromkeys(("norm", "activation", "add", "layer", "inner"), 0.005)
-_HABITS = (_FUSED, _EVERY_STEP, _BLOCKS | {"join": 0.85, "halfway": 0.3, "neck": 0.4, "cut": 0.2}, _ENDS)
+_BLOCKS |= {"join": 0.9, "halfway": 0.06, "neck": 0.4, "cut": 0.2}
+_HABITS = (_FUSED, _EVERY_STEP, _BLOCKS, _BLOCKS | {"halfway": 0.9}, _ENDS)
 """The chance that a port dumps a layer, by the layer's role."""
 
 

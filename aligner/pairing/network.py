@@ -14,7 +14,7 @@ from aligner.pairing.outcome import Target
 from aligner.pairing.pair import Slot
 
 _TRANSPOSES = ("Transpose", "Heads", "MergeHeads")
-_IN_PLACE = frozenset((*POINTWISE, *COPIES, "Softmax", "Where", "Mask", "ScaleScores"))
+_IN_PLACE = frozenset((*POINTWISE, *COPIES, "Softmax", "Where", "Mask", "ScaleScores", "Rope"))
 
 
 class Network:
@@ -36,12 +36,21 @@ class Network:
             Form(s.shape or (), s.dtype, s.unflattened, attends and len(s.shape or ()) == 4) for s in slots
         ]
         self.quantised = any(slot.grid for slot in slots)
-        self.ops = [graph.producer[slot.name].op if graph else slot.op for slot in slots]
-        for index in (index for index, op in enumerate(self.ops) if op == "Transpose" and graph):
+        self.ops = [self._op(index) for index in range(len(slots))]
+
+    def _op(self, index: int) -> str:
+        """What makes this layer of the one before it."""
+        if self.graph is None:
+            return self.slots[index].op
+        node = self.graph.producer[self.slots[index].name]
+        if node.op == "MergeHeads" and node.inputs[0] not in self.index:
+            return self.graph.producer[node.inputs[0]].op  # the last part of a fused operator
+        if node.op == "Transpose":
             shapes = (self.forms[other].shape for other in (index, *self.sources[index]))
             sizes = {tuple(size for size in shape if size > 1) for shape in shapes}
             if len(sizes) == 1 and len(long := sizes.pop()) == len(set(long)):
-                self.ops[index] = "Reshape"  # it moves only axes of length 1
+                return "Reshape"  # it moves only axes of length 1
+        return node.op
 
     def _shaped(self, slot: Slot) -> Slot:
         """A headerless reference is a row of values."""
