@@ -43,8 +43,8 @@ class Network:
         if self.graph is None:
             return self.slots[index].op
         node = self.graph.producer[self.slots[index].name]
-        if node.op == "MergeHeads" and node.inputs[0] not in self.index:
-            return self.graph.producer[node.inputs[0]].op  # the last part of a fused operator
+        if node.op == "MergeHeads" and node.inputs[0] not in self.index:  # the last part of a fused operator
+            return "Rope" if self.graph.producer[node.inputs[0]].op == "Rope" else "Attention"
         if node.op == "Transpose":
             shapes = (self.forms[other].shape for other in (index, *self.sources[index]))
             sizes = {tuple(size for size in shape if size > 1) for shape in shapes}
@@ -178,7 +178,7 @@ class Network:
     def roles(self) -> Iterator[tuple[str, str, str]]:
         """For each layer: its operator, what a port may fuse it with, and whether a block may end with it."""
         fusions = self.graph.fusions if self.graph else {}
-        activated = {fusion.node.inputs[0] for fusion in fusions.values()}
+        activated = {fusion.node.inputs[0] for fusion in fusions.values() if fusion.node.op in ACTIVATIONS}
         furthest, joined, attended = 0, False, False
         for index, slot in enumerate(self.slots):
             readers, op = self.readers[index], self.ops[index]
@@ -195,7 +195,7 @@ class Network:
                 role = "activation"
             else:
                 role = "add" if following == "Add" else "layer"
-            joined, attended = joined or furthest > index, attended or op == "Softmax"
+            joined, attended = joined or furthest > index, attended or op in ("Softmax", "Attention")
             if furthest > index or role != "layer":
                 yield op + following * (role == "activation"), role, ""
             else:  # all paths go through it
