@@ -1,13 +1,14 @@
-"""Whether a port has 16-bit weights, as converters give by default: rounding the model's then mends it."""
+"""Whether a port has 16-bit weights or products, as runtimes do by default: making them then mends it."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from aligner.engine.check import Check
-from aligner.judge.conversions import CURED, drops
+from aligner.judge.conversions import CURED, drop_by_products, drops
 from aligner.judge.precision import BFLOAT16, FLOAT16, FLOAT32, Precision
 
 if TYPE_CHECKING:
@@ -18,16 +19,14 @@ _MENDED = 2.5  # times less error, which chance can give where few values carry 
 
 
 def narrow_weights(replay: Replay, weighted: Sequence[Check]) -> Precision | None:
-    off = [c for c in weighted if c.error > 50 * FLOAT32.unit and c.replayed and not (c.blur and c.passed)]
+    off = _off(weighted)
     tables = [
         check.precision for check in weighted if check.op == "Gather" and check.rounded and check.passed
     ]
     if tables and len(off) == len(weighted):
         return tables[0]  # its rows show it outright, and no layer speaks against it
-    slight = [check for check in off if check.error < 0.2]
-    if not slight or 2 * len(off) <= len(weighted):
+    if 2 * len(off) <= len(weighted) or not (asked := _asked(off)):
         return None
-    asked = slight[:: max(len(slight) // _ASKED, 1)][:_ASKED]
     votes: Counter[Precision] = Counter()
     for check in asked:
         ways = drops(replay.segment(check.pair.name), replay.graph, replay.read(check.pair))
@@ -35,3 +34,27 @@ def narrow_weights(replay: Replay, weighted: Sequence[Check]) -> Precision | Non
         votes[precision] += (drop > _MENDED) + (drop > CURED)
     precision = max((FLOAT16, BFLOAT16), key=votes.__getitem__)
     return precision if 5 * votes[precision] >= 2 * len(asked) else None
+
+
+def narrow_products(replay: Replay, weighted: Sequence[Check]) -> bool:
+    """Roundings inside a segment go either way, so only a part of its error can be made again."""
+    off = _off(weighted)
+    asked = _asked([check for check in off if check.error > BFLOAT16.unit / 50])
+    if 4 * len(off) < 3 * len(weighted) or not asked:
+        return False
+
+    def evidence(check: Check) -> float:
+        """In nats. A tensor's errors hang together, so only a few count."""
+        segment, port = replay.segment(check.pair.name), replay.read(check.pair)
+        return min(port.size, 24) * math.log(min(max(drop_by_products(segment, replay.graph, port), 1), 3))
+
+    return sum(map(evidence, asked)) > 9 * len(asked)
+
+
+def _off(weighted: Sequence[Check]) -> list[Check]:
+    return [c for c in weighted if c.error > 50 * FLOAT32.unit and c.replayed and not (c.blur and c.passed)]
+
+
+def _asked(off: Sequence[Check]) -> list[Check]:
+    slight = [check for check in off if check.error < 0.2]
+    return slight[:: max(len(slight) // _ASKED, 1)][:_ASKED]

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from aligner.engine.check import Check
-from aligner.engine.narrow_weights import narrow_weights
-from aligner.judge.precision import FLOAT32, PRECISIONS, Precision, coarsest
+from aligner.engine.narrow_weights import narrow_products, narrow_weights
+from aligner.judge.precision import BFLOAT16, FLOAT32, PRECISIONS, Precision, coarsest
 from aligner.model.graph import Graph
 from aligner.model.node import INPUT
 from aligner.model.segment import Segment
@@ -44,9 +44,10 @@ class Practice:
         ):
             precision = Counter(check.precision for check in narrow).most_common(1)[0][0]
             return cls(precision, precision, f"{len(narrow)} of {len(layers)} tensors are stored in 16 bits")
-        if replay and (weights := narrow_weights(replay, weighted)):
-            return cls.of_weights(weights)
-        return cls()
+        weights = narrow_weights(replay, weighted) if replay else None
+        if replay and (narrow or not weights) and narrow_products(replay, weighted):
+            return cls(BFLOAT16, BFLOAT16, "rounding both factors of each product reproduces the port")
+        return cls.of_weights(weights) if weights else cls()
 
     @classmethod
     def of_weights(cls, precision: Precision) -> Practice:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -21,6 +21,7 @@ from aligner.model.segment import Segment
 from aligner.trace.tensor import Array
 
 CURED = 20  # times less error
+_READ_FROM_MEMORY = ("Add", "Mul", "GlobalAveragePool", "AveragePool", "InstanceNormalization")
 _MANY = 1 << 23  # weights, over which every way of rounding changes the output by about as much
 
 
@@ -86,6 +87,36 @@ def drops(segment: Segment, graph: Graph, port: Array) -> Iterator[tuple[Precisi
             )
             for output in itertools.chain(firsts, map(segment.run, refined)):
                 yield precision, error / (measure(port, output).rel_l2 or 1e-300)
+
+
+def drop_by_products(segment: Segment, graph: Graph, port: Array) -> float:
+    """The most that a matrix unit's rounding, of both factors to bfloat16, cuts the error."""
+    error, drop = measure(port, segment.output).rms, 0.0
+    with suppress(ReplayError):
+        for edits in _products(segment, graph):
+            drop = max(drop, error / (measure(port, segment.run(edits)).rms or 1e-300))
+            if not 1.03 < drop < CURED:
+                break
+    return drop
+
+
+def _products(segment: Segment, graph: Graph) -> Iterator[list[Node]]:
+    """The weights may have been float16 first, and the other operators may read bfloat16 too."""
+    others = [node for node in segment.nodes if node.op in _READ_FROM_MEMORY]
+    others = [_reading(node, [name not in graph.constants for name in node.inputs]) for node in others]
+    for rounding in (lambda weights: BFLOAT16.round(FLOAT16.round(weights)), BFLOAT16.round):
+        ways = [layer.rounded(rounding) for layer in _layers(segment, graph)]
+        for way in ("folded, with the bias", "folded"):
+            layers = (layer[way] for layer in ways)
+            edits = [edit for node, *rest in layers for edit in (_reading(node, [True]), *rest)]
+            yield edits
+            yield [*others, *edits]
+
+
+def _reading(node: Node, rounded: Sequence[bool]) -> Node:
+    for index in itertools.compress(itertools.count(), rounded):
+        node = node.reading(index, BFLOAT16.round)
+    return node
 
 
 def _alike(effect: Array, error: Array, output: Array) -> bool:
