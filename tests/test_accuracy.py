@@ -137,6 +137,16 @@ def test_no_wrong_cause_is_called_proved(outcomes):
         ("fixed.quant.accumulator16/stacked.float/12001", "numpy"),  # a dump of zeros has no scale
         ("sequence.weights.transposed/gpt2hot.chain/14000", "torch"),  # each third of a fused projection
         ("sequence.weights.other_layer/bert.chain/14000", "torch"),  # many layers have weights of one shape
+        ("fixed.activation.missing/stacked.float/19001", "numpy"),  # every layer misleads about its scale
+        ("fixed.activation.missing/separable.float/23001", "numpy"),  # the next dump is right
+        ("fixed.quant.add_scales/separable.float/14000", "numpy"),  # it fits half the scale
+        ("fixed.residual.missing/stacked.float/23001", "numpy"),  # the branch, or the sum without its skip
+        ("fixed.bias.twice/stacked.float/25001", "numpy"),  # the fault makes a later mean saturate
+        ("fixed.quant.wrapping/separable.float/27000", "numpy"),  # a fused ReLU6 has no tensor before it
+        ("fixed.weights.file_offset/separable.float/14001", "numpy"),  # 12 of 13 values come right
+        ("int8.quant.logical_shift/separable.qdq-symmetric/21001", "numpy"),  # two dumps with the same bytes
+        ("int8.quant.output_zero_negated/stacked.qoperator/24000", "numpy"),  # logits of one value
+        ("norm.eps/residual.unfolded/21010", "numpy"),  # under the rounding of 16-bit weights
     ],
 )
 def test_a_hard_case(id, needs, tmp_path):
@@ -155,6 +165,8 @@ def test_a_hard_case(id, needs, tmp_path):
         "sequence.attention.qkv_order/gpt2.chain/11001",  # the dumps of Q and V hold each other's values
         "sequence.attention.qkv_order/llama.chain/10002",  # and a late dump resembles an early layer
         "sequence.bias.missing/lstm.chain/16002",  # the last dump equals the logits before their bias
+        "sequence.attention.causal_mask_missing/llama.fused/23002",  # a block's end, or its middle
+        "sequence.attention.keys_not_turned/llama.chain/23000",  # the same, with norms spelt out
     ],
 )
 def test_a_hard_case_with_numbered_dumps(id, tmp_path):

@@ -373,3 +373,9 @@ def test_floats_whose_swapped_bytes_are_zeros_prove_no_byte_order(tmp_path):
     aligner.record(tmp_path / "relu.onnx", x, tmp_path / "ref")
     (finding,) = aligner.compare(tmp_path / "ref", {"y": x}).findings
     assert finding.cause == "activation.missing"
+
+
+def test_float16_values_that_are_all_negative_are_not_taken_for_integers(tmp_path):
+    logits = np.random.default_rng(0).normal(-5, 0.5, (1, 1000)).astype("f4")
+    out = files(tmp_path / "out", {"logits": (1.2 * logits).astype(np.float16)})
+    assert aligner.compare({"logits": logits}, out).layers[0].read.startswith("float16")

@@ -223,12 +223,13 @@ def wrapping_for_saturating(site: Site, quant: Quantised) -> Iterator[Hypothesis
     def wrapping(floor: float, steps: Array) -> Array:
         return np.asarray((np.maximum(steps, floor) - low) % (high - low + 1) + low)
 
-    hypothesis = partial(Hypothesis, **WRAPS)
     for floor in dict.fromkeys((-math.inf, low, 0 if site.end is not site.node else low)):
         edit = storing(site.node, partial(wrapping, floor))
-        yield hypothesis(edit, rule=f"from {floor == low}, {floor == 0}")
+        yield Hypothesis(edit, **WRAPS, rule=f"from {floor == low}, {floor == 0}")
         if site.end is not site.node:
-            yield hypothesis([edit, site.end.becoming("Identity")], rule=f"bare {floor == low}, {floor == 0}")
+            yield Hypothesis(
+                [edit, site.end.becoming("Identity")], **WRAPS, rule=f"bare {floor == low}, {floor == 0}"
+            )
 
 
 @cause("quant.relu_zero", None, "Clamp at the output's zero point.")

@@ -105,7 +105,7 @@ class Drift:
         if pair.fixed_point:
             from aligner.engine.scales import scaled
 
-            pair = scaled(pair, lambda: self.reference.value(pair.name), self.options)
+            pair = scaled(pair, self.reference.value(pair.name), self.options, binary=False)
         return Check(pair, accumulated=accumulated(pair, self.reference.pairs.get(pair.name)))
 
     def _weigh(self, check: Check, before: Sequence[Check], gap: int, gain: float = 1.0) -> None:

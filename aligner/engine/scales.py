@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -14,16 +13,16 @@ from aligner.pairing.pair import Pair
 from aligner.trace.tensor import Array, Quant
 
 
-def scaled(pair: Pair, expected: Callable[[], Array | None], options: Options) -> Pair:
+def scaled(pair: Pair, values: Array | None, options: Options, binary: bool) -> Pair:
     """The scale comes from the project file, the probe, or a fit."""
     names = (pair.tensor.name, pair.name)
     if stated := next((scale for pattern, scale in options.scales.items() if matches(pattern, names)), None):
         return replace(pair, scale=Quant((stated.scale,), (stated.zero_point,)))
-    if pair.grid or not pair.fits or (values := expected()) is None or values.size != pair.count:
+    if pair.grid or not pair.fits or values is None or values.size != pair.count:
         return pair
     if "32" in pair.dtype and measure(replace(pair, dtype="float32").values(), values).rel_l2 < 0.01:
         return pair  # floats that were declared as integers
-    fitted = replace(pair, scale=fitted_scale(pair.values().reshape(-1), values.reshape(-1)))
+    fitted = replace(pair, scale=fitted_scale(pair.values().reshape(-1), values.reshape(-1), binary))
     return replace(fitted, scaling="fitted" if misfit(fitted, values) < 1 else "guessed")
 
 

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from aligner.engine.scales import misfit, scaled
 from aligner.engine.scene import Scene
 from aligner.engine.survey import survey
 from aligner.judge.metrics import measure
-from aligner.judge.scales import oddness, usual_step
+from aligner.judge.scales import is_binary, nearest_power, oddness, usual_step
 from aligner.model.node import INPUT, LINEAR
 from aligner.model.operators import ReplayError
 from aligner.pairing.pair import Pair, Slot
@@ -49,33 +50,54 @@ class _Account:
         return _Account(replay, (*self.pairs, pair), self.cost + cost, self.causes.union(causes))
 
 
+class _Habit(NamedTuple):
+    binary: bool = False
+    """The port's steps are powers of two."""
+    by_range: bool = False
+    """They go by each tensor's range, unlike Q8.8 everywhere."""
+
+    @classmethod
+    def of(cls, account: _Account) -> _Habit:
+        fitted = [(pair, pair.grid) for pair in account.pairs if pair.scaling == "fitted" and pair.grid]
+        binary = [(pair, grid) for pair, grid in fitted if is_binary(grid)]
+        value = account.replay.reference.value
+        ratios = (usual_step(value(pair.name), pair.dtype) / grid.step for pair, grid in binary)
+        # A fit that follows a wrong guess is off by as much.
+        usual = sum(ratio in (0.25, 0.5, 1, 2) for ratio in ratios)
+        # So is one that follows a wrong gain, so there the first dumps tell more.
+        powers = 2 * len(binary) >= len(fitted) or all(is_binary(grid) for _, grid in fitted[:2])
+        return cls(powers, powers and usual >= 0.6 * len(binary))
+
+
 def with_scales(scene: Scene, pairs: Sequence[Pair]) -> list[Pair]:
     """In order, since each fit needs the layers before it."""
     if not any(pair.fixed_point for pair in pairs):
         return list(pairs)
-    greedy = [_Account(scene.replay)]
-    for bare in pairs:
-        greedy.append(greedy[-1].taking(bare, _Layer(scene, greedy[-1], bare).fit))
-    best = greedy[-1]
+    accounts = _greedy(scene, pairs, _Habit())
+    habit = _Habit.of(accounts[-1])
+    if habit.binary and not all(is_binary(p.grid) for p in accounts[-1].pairs if p.scaling and p.grid):
+        accounts = _greedy(scene, pairs, habit)
+    best = accounts[-1]
     if misfits := [index for index, pair in enumerate(best.pairs) if pair.scaling == "guessed"]:
-        best = _search(scene, pairs, greedy[max(misfits[0] - _REACH, 0)], _goes_by_range(best))
+        best = _search(scene, pairs, accounts[max(misfits[0] - _REACH, 0)], habit)
     scene.replay = best.replay
     return list(best.pairs)
 
 
-def _goes_by_range(account: _Account) -> bool:
-    """Whether the porter chose powers of two from each tensor's range, unlike one who has Q8.8 everywhere."""
-    fitted = [pair for pair in account.pairs if pair.scaling == "fitted"]
-    return sum(_within_reach(account.replay, pair) for pair in fitted) >= 0.6 * len(fitted)
+def _greedy(scene: Scene, pairs: Sequence[Pair], habit: _Habit) -> list[_Account]:
+    accounts = [_Account(scene.replay)]
+    for bare in pairs:
+        accounts.append(accounts[-1].taking(bare, _Layer(scene, accounts[-1], bare, habit).fit))
+    return accounts
 
 
-def _search(scene: Scene, pairs: Sequence[Pair], start: _Account, by_range: bool) -> _Account:
+def _search(scene: Scene, pairs: Sequence[Pair], start: _Account, habit: _Habit) -> _Account:
     replay, order = scene.replay, {pair.name: index for index, pair in enumerate(pairs)}
     readers = (replay.graph.next_known(replay.placed, pair.name) for pair in pairs)
     needed_until = [max((order.get(name, 0) for name in names), default=0) for names in readers]
     beam = [start]
     for index, bare in list(enumerate(pairs))[len(start.pairs) :]:
-        layers = [_Layer(scene, account, bare, by_range) for account in beam]
+        layers = [_Layer(scene, account, bare, habit) for account in beam]
         children = [child for layer in layers for child in layer.choices()]
         close = [layer for layer in layers if layer.account.cost < beam[0].cost + _CLOSE]
         doubtful = [layer for layer in close if layer.doubtful]
@@ -97,7 +119,7 @@ class _Layer:
     scene: Scene
     account: _Account
     bare: Pair
-    by_range: bool = True
+    habit: _Habit
 
     @cached_property
     def expected(self) -> Array | None:
@@ -115,7 +137,7 @@ class _Layer:
             return replace(bare, slot=slot, dtype=bare.tensor.dtype or (whole and slot.dtype) or bare.dtype)
         if not bare.fixed_point or not bare.fits:
             return bare
-        fit = partial(scaled, expected=lambda: self.expected, options=self.scene.options)
+        fit = partial(self._scaled, expected=self.expected)
         pair = fit(bare)
         if pair.scaling == "guessed":
             # The next layer says whether another order is a fault, unless a map was flattened into it.
@@ -129,7 +151,7 @@ class _Layer:
         """An offset can fit a wrong bias, so it is no fit in a port that has none elsewhere."""
         grid = self.fit.grid
         return self.fit.scaling == "guessed" or bool(
-            self.fit.scaling and self.by_range and grid and grid.zero
+            self.fit.scaling and self.habit.binary and grid and grid.zero
         )
 
     def choices(self) -> Iterator[_Account]:
@@ -147,7 +169,7 @@ class _Layer:
     def under_a_mistake(self, anew: bool) -> _Account | None:
         """The layer fits a scale once the model makes the port's mistake: any, or only one met before."""
         scene, bare, replay = self.scene, self.bare, self.account.replay
-        integers, step = bare.values().astype(np.float32), self._usual if self.by_range else 0
+        integers, step = bare.values().astype(np.float32), self._usual if self.habit.by_range else 0
         inside = (integers > integers.min()) & (integers < integers.max())
         guess = self._guess(step) if step else self.fit
         scene.replay = self.account.taking(bare, guess).replay
@@ -162,19 +184,22 @@ class _Layer:
             cosine = measure(integers[inside], output[inside]).cosine if output.shape == integers.shape else 0
             if cosine < 0.9:
                 return math.inf
-            return math.sqrt(1 - cosine**2) * (1 + 2 * self._odd(scaled(bare, lambda: output, scene.options)))
+            return math.sqrt(1 - cosine**2) * (1 + 2 * self._odd(self._scaled(bare, output)))
 
         if not (
             found := scene.diagnosis.guesses.nearest(evidence, distance, anew * scene.options.budget / 2)
         ):
             return None
-        pair = scaled(bare, lambda: found.output, scene.options)
+        pair = self._scaled(bare, found.output)
         cost = _AGAIN if found.cause in self.account.causes else _MISTAKE
         cost += 0.2 * min(misfit(pair, found.output), 1) + 2 * self._odd(pair)
         return self.account.taking(bare, pair, cost, found.cause)
 
+    def _scaled(self, pair: Pair, expected: Array | None) -> Pair:
+        return scaled(pair, expected, self.scene.options, self.habit.binary)
+
     def _guesses(self, fitted: float) -> Iterator[Pair]:
-        near = 2.0 ** round(math.log2(fitted))
+        near = nearest_power(fitted)
         steps = {*self._fed_steps, near / 2, near, 2 * near, self._usual, 2 * self._usual} - {0.0}
         yield from [self.fit] if self.fit.scaling == "guessed" else ()
         yield from (guess for guess in map(self._guess, sorted(steps)) if guess.scale != self.fit.scale)
@@ -183,7 +208,7 @@ class _Layer:
         return replace(self.bare, scale=Quant((step,), (0,)), scaling="guessed")
 
     def _odd(self, pair: Pair) -> float:
-        if not self.by_range or not pair.scaling or not pair.grid or not self._usual:
+        if not self.habit.by_range or not pair.scaling or not pair.grid or not self._usual:
             return 0.0
         kept = not self._chooses_its_scale and pair.grid.step in self._fed_steps
         return 0.0 if kept else oddness(pair.grid, self._usual)
@@ -204,12 +229,6 @@ class _Layer:
         replay = self.account.replay
         fed = {name for node in replay.graph.between(replay.placed, self.bare.name) for name in node.inputs}
         return {grid.step for name in fed if name in replay.placed and (grid := replay.placed[name].grid)}
-
-
-def _within_reach(replay: Replay, pair: Pair) -> bool:
-    """Of the usual step, for a fit that follows a wrong guess."""
-    usual = usual_step(replay.reference.value(pair.name), pair.dtype)
-    return bool(pair.grid and not pair.grid.zero and usual and pair.grid.step / usual in (0.5, 1, 2, 4))
 
 
 def _quantised_twin(replay: Replay, name: str) -> Slot | None:

@@ -112,7 +112,7 @@ class Supposed:
 
     def against(self, dump: Dump, slot: int, expected: tuple[Form, Sketch] | None) -> list[Placement]:
         form, sketch = expected or (self.network.forms[slot], None)
-        placements = []
+        placements: list[Placement] = []
         for reading, ours in dump.sketches(form).items():
             grid = dump.grid(self.network.slots[slot], reading)
             unscaled = ours.integers and not grid and "float" in (form.dtype or "")

@@ -71,7 +71,7 @@ def _best(
     """Layers that the port's earlier mistakes explain come first, since they cost next to nothing."""
     plain = [placement for slot in slots if (placement := supposed.best(dump, slot))]
     for right in (placement for placement in plain if placement.likeness.near):
-        if guess not in supposed.network.in_place(right.slot):  # else the search saw a step left out
+        if guess not in [*supposed.network.in_place(right.slot)]:  # else the search saw a step left out
             return right
     found: dict[int, Placement] = {}
     segments = {slot: segment for slot in slots if (segment := _segment(slot, supposed))}
