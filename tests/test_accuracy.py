@@ -147,6 +147,8 @@ def test_no_wrong_cause_is_called_proved(outcomes):
         ("int8.quant.logical_shift/separable.qdq-symmetric/21001", "numpy"),  # two dumps with the same bytes
         ("int8.quant.output_zero_negated/stacked.qoperator/24000", "numpy"),  # logits of one value
         ("norm.eps/residual.unfolded/21010", "numpy"),  # under the rounding of 16-bit weights
+        ("norm.eps/sensor.unfolded/22005", "numpy"),  # a tenth of the floor
+        ("memory.overrun/residual.folded/22000", "numpy"),  # it looks like a wrong border
     ],
 )
 def test_a_hard_case(id, needs, tmp_path):

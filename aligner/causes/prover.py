@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
 from dataclasses import replace
 
 import numpy as np
@@ -16,17 +15,12 @@ from aligner.causes.patterns import best_pattern, folded_epsilon, unexplained
 from aligner.causes.patterns.view import Pattern
 from aligner.causes.search import search
 from aligner.causes.trial import Trial
-from aligner.judge.conversions import drops
 from aligner.judge.evidence import Evidence
-from aligner.judge.steps import FEWEST_STEPS
-from aligner.result import family
-
-_SLIGHT = ("norm", "bias", "activation", "padding", "precision", "quant")  # can hide under a floor
 
 
 def explain(evidence: Evidence, budget: Budget, known: Known) -> Explanation:
     seen = {name for name, _ in known}
-    if "norm.eps" in seen and (again := _folded_epsilon(evidence, budget, expected=True, exactly=True)):
+    if "norm.eps" in seen and (again := _folded_epsilon(evidence, budget)):
         return again
     outcome = search(evidence, budget, 0.8, known, slips=SLIPS) if evidence.segment else Outcome([], [], True)
     if outcome.best and outcome.best.healthy and (outcome.best.candidate.cause.listed or outcome.convincing):
@@ -80,52 +74,6 @@ def _in_part(
     )
 
 
-def under_the_floor(
-    evidence: Evidence, budget: Budget, known: Known, only: Container[str] | None
-) -> Explanation | None:
-    """Only an error that all but vanishes counts here, and it must stand against the whole catalogue."""
-    seen = {name for name, _ in known if family(name) in _SLIGHT}
-    causes = [c for c in CAUSES if only is None or c.name in only or c.family in only or c.name in seen]
-    if not causes and not seen:
-        return None
-    slips = [slip for slip in SLIPS if (slip.family == "quant" and only is None) or slip.name in seen]
-    first = search(evidence, budget, 1.0, known, causes, slips)
-    if (best := first.best) and not first.convincing:
-        again = best.healthy and best.candidate.cause.name in seen and not evidence.grid
-        if again or _exact_in_steps(best) or _clear_once_rounded(best):
-            return explained_by([first], proved=False)
-    if not first.convincing:
-        expected = "norm.eps" in seen
-        return _folded_epsilon(evidence, budget, expected) if expected or only != () else None
-    outcome = (
-        first
-        if (only is None and first.thorough) or not known.keys().isdisjoint(first.ties[0].candidate.keys)
-        else search(evidence, budget, 3.0, known)
-    )
-    return explained_by([outcome], outcome.proved) if outcome.best else explained_by([first], proved=False)
-
-
-def _exact_in_steps(trial: Trial) -> bool:
-    """In a small layer: too few values for a proof, and too many for chance."""
-    evidence = trial.bench.evidence
-    truncates = trial.candidate.cause.name == "quant.truncation"
-    return (
-        truncates and not trial.evidence.error.any() and int(np.count_nonzero(evidence.error)) >= FEWEST_STEPS
-    )
-
-
-def _clear_once_rounded(trial: Trial) -> bool:
-    """With 16-bit weights, making their rounding too takes away the noise that hides a mistake."""
-    evidence = trial.bench.evidence
-    if evidence.exact or evidence.grid or evidence.blur or not evidence.graph:
-        return False
-    with_it, without = (
-        max((drop for _, drop in drops(segment, evidence.graph, evidence.port)), default=1.0)
-        for segment in (trial.segment, trial.bench.segment)
-    )
-    return with_it > 2 and trial.drop * with_it > 4 * without
-
-
 def made_elsewhere(evidence: Evidence, budget: Budget, known: Known) -> Explanation | None:
     """Only what the port has been shown to do is tried."""
     shown = {name for name, rule in known if rule}
@@ -138,19 +86,13 @@ def made_elsewhere(evidence: Evidence, budget: Budget, known: Known) -> Explanat
     return explained_by([replace(outcome, thorough=True)], proved)
 
 
-def _folded_epsilon(
-    evidence: Evidence, budget: Budget, expected: bool, exactly: bool = False
-) -> Explanation | None:
-    """`exactly` is for a layer that fails: nothing may be left, and no norm be there for a proof."""
+def _folded_epsilon(evidence: Evidence, budget: Budget) -> Explanation | None:
+    """In a port that has it elsewhere. Nothing may be left, and no norm be there for a proof."""
     nodes = evidence.segment.nodes if evidence.segment else ()
-    if exactly and (
-        any("Norm" in node.op for node in nodes) or evidence.port.shape != evidence.expected.shape
-    ):
+    if any("Norm" in node.op for node in nodes) or evidence.port.shape != evidence.expected.shape:
         return None
-    pattern = folded_epsilon(evidence, budget, expected)
-    if not pattern or (exactly and not pattern.complete):
-        return None
-    return Explanation([pattern.mistake], pattern.error_after, complete=True)
+    pattern = folded_epsilon(evidence, budget, expected=True)
+    return Explanation([pattern.mistake], pattern.error_after, True) if pattern and pattern.complete else None
 
 
 def _nearly(trial: Trial) -> bool:

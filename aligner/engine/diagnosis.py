@@ -72,7 +72,7 @@ class Diagnosis:
         The `odd_one` among bit-exact layers of its kind gets more time.
         """
         from aligner.causes.budget import Budget
-        from aligner.causes.prover import under_the_floor
+        from aligner.causes.faint import under_the_floor
 
         if not self.enabled or (self._suspicion <= 0 and not self._known):
             return None

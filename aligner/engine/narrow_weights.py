@@ -8,14 +8,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from aligner.engine.check import Check
-from aligner.judge.conversions import CURED, drop_by_products, drops
+from aligner.judge.conversions import CURED, MENDED, drop_by_products, drops
 from aligner.judge.precision import BFLOAT16, FLOAT16, FLOAT32, Precision
 
 if TYPE_CHECKING:
     from aligner.engine.replay import Replay
 
 _ASKED = 5  # layers
-_MENDED = 2.5  # times less error, which chance can give where few values carry the error
 
 
 def narrow_weights(replay: Replay, weighted: Sequence[Check]) -> Precision | None:
@@ -30,8 +29,8 @@ def narrow_weights(replay: Replay, weighted: Sequence[Check]) -> Precision | Non
     votes: Counter[Precision] = Counter()
     for check in asked:
         ways = drops(replay.segment(check.pair.name), replay.graph, replay.read(check.pair))
-        precision, drop = next((both for both in ways if both[1] > _MENDED), (FLOAT32, 0))
-        votes[precision] += (drop > _MENDED) + (drop > CURED)
+        precision, drop = next((both for both in ways if both[1] > MENDED), (FLOAT32, 0))
+        votes[precision] += (drop > MENDED) + (drop > CURED)
     precision = max((FLOAT16, BFLOAT16), key=votes.__getitem__)
     return precision if 5 * votes[precision] >= 2 * len(asked) else None
 

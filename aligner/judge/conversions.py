@@ -20,7 +20,7 @@ from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
 from aligner.trace.tensor import Array
 
-CURED = 20  # times less error
+MENDED, CURED = 2.5, 20  # times less error; chance can give the first, where few values carry the error
 _READ_FROM_MEMORY = ("Add", "Mul", "GlobalAveragePool", "AveragePool", "InstanceNormalization")
 _MANY = 1 << 23  # weights, over which every way of rounding changes the output by about as much
 

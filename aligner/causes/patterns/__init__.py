@@ -85,7 +85,7 @@ _SEQUENCE_FITS: tuple[Callable[[View], Pattern | None], ...] = (
     operators.other_arithmetic,
     values.cancelled_variance,
 )
-_SLOW = (inner.picture, inner.activation, inner.gains, overwritten.between_layers)
+_SLOW = (inner.picture, inner.activation, inner.gains)
 _OWN_MISTAKES = {
     "Mul": "scale.gate",
     "Add": "residual.combination",

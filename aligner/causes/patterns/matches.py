@@ -5,7 +5,7 @@ import numpy as np
 from aligner.causes.patterns.operators import only
 from aligner.causes.patterns.view import Pattern, View, likely
 from aligner.judge.metrics import rms
-from aligner.model.node import LINEAR
+from aligner.model.node import INPUT, LINEAR
 from aligner.model.window import WINDOWED
 from aligner.trace.tensor import Array, Shape
 
@@ -41,6 +41,8 @@ def moved_windows(view: View) -> Pattern | None:
         cause, fix = "padding.shift", "Check the leading padding, and where the first window starts."
     elif even:
         cause, fix = "window.other", "Take the stride from the model, for each axis."
+    elif site.segment.nodes[0].op == INPUT and found.mean() < 0.9:
+        return None  # a picture that was resized otherwise has many windows much like the model's
     else:
         cause, fix = "layout.permuted", "Check the steps from row to row, in the input and in the output."
     example = f"the one at {outputs[-1].tolist()} starts at {starts[-1].tolist()} of the input"

@@ -1,0 +1,73 @@
+"""Mistakes whose error lies under the floor. A correct port must not be blamed, so more is asked of them."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+
+import numpy as np
+
+from aligner.causes.budget import Budget
+from aligner.causes.catalogue import CAUSES, SLIPS
+from aligner.causes.explanation import Explanation, explained_by
+from aligner.causes.outcome import Known
+from aligner.causes.patterns import folded_epsilon
+from aligner.causes.search import search
+from aligner.causes.trial import Trial
+from aligner.judge.conversions import MENDED, drops
+from aligner.judge.evidence import Evidence
+from aligner.judge.steps import FEWEST_STEPS
+from aligner.model.segment import Segment
+from aligner.result import family
+
+_SLIGHT = ("norm", "bias", "activation", "padding", "precision", "quant")  # can hide under a floor
+
+
+def under_the_floor(
+    evidence: Evidence, budget: Budget, known: Known, only: Container[str] | None
+) -> Explanation | None:
+    """Only an error that all but vanishes counts here, and it must stand against the whole catalogue."""
+    seen = {name for name, _ in known if family(name) in _SLIGHT}
+    causes = [c for c in CAUSES if only is None or c.name in only or c.family in only or c.name in seen]
+    if not causes and not seen:
+        return None
+    slips = [slip for slip in SLIPS if (slip.family == "quant" and only is None) or slip.name in seen]
+    first = search(evidence, budget, 1.0, known, causes, slips)
+    if not first.convincing:
+        if first.best and _beyond_chance(first.best, again=first.best.candidate.cause.name in seen):
+            return explained_by([first], proved=False)
+        expected = "norm.eps" in seen
+        return _folded_epsilon(evidence, budget, expected) if expected or only != () else None
+    outcome = (
+        first
+        if (only is None and first.thorough) or not known.keys().isdisjoint(first.ties[0].candidate.keys)
+        else search(evidence, budget, 3.0, known)
+    )
+    return explained_by([outcome], outcome.proved) if outcome.best else explained_by([first], proved=False)
+
+
+def _beyond_chance(trial: Trial, again: bool) -> bool:
+    """Whether a match that is too weak for a proof still counts. `again` if the port has it elsewhere."""
+    evidence = trial.bench.evidence
+    if evidence.grid:
+        exact = trial.candidate.cause.name == "quant.truncation" and not trial.evidence.error.any()
+        return exact and int(np.count_nonzero(evidence.error)) >= FEWEST_STEPS
+    if again or evidence.exact:
+        return trial.healthy and (again or (trial.drop > 4 and evidence.port.size >= 256))
+    # Making the rounding of 16-bit weights too takes away the noise that hides the mistake.
+    with_it, without = (_by_rounding(evidence, segment) for segment in (trial.segment, trial.bench.segment))
+    return with_it > 2 and trial.drop * with_it > 4 * without
+
+
+def _folded_epsilon(evidence: Evidence, budget: Budget, expected: bool) -> Explanation | None:
+    """Rounding its few large weights also gives a channel a gain."""
+    pattern = folded_epsilon(evidence, budget, expected)
+    if not pattern or _by_rounding(evidence, evidence.segment) > MENDED:
+        return None
+    return Explanation([pattern.mistake], pattern.error_after, complete=True)
+
+
+def _by_rounding(evidence: Evidence, segment: Segment | None) -> float:
+    """By how much 16-bit weights cut the error, in a port that may have them."""
+    if evidence.exact or evidence.blur or not evidence.graph or not segment:
+        return 1.0
+    return max((drop for _, drop in drops(segment, evidence.graph, evidence.port)), default=1.0)
