@@ -161,8 +161,10 @@ def truncation(port: Array, expected: Array, grid: Grid) -> Mistake | None:
     means = (np.where(inside, port - expected, 0).sum(others) / np.maximum(counts, 1))[counts > 0] / grid.step
     if means.size < 4 or counts.sum() < 48:
         return None
-    bias, doubt = float(means.mean()), float(means.std(ddof=1)) / math.sqrt(means.size)
-    if abs(bias + 0.5) > max(3 * doubt, 0.1) or -bias < (6 + 30 / means.size) * doubt:
+    bias, spread = float(means.mean()), float(means.std(ddof=1))
+    doubt = spread / math.sqrt(means.size)
+    # Weights that move a channel by over a step can move them all by half of one.
+    if spread > 1 or abs(bias + 0.5) > max(3 * doubt, 0.1) or -bias < (6 + 30 / means.size) * doubt:
         return None
     return Mistake(
         cause="quant.truncation",

@@ -174,7 +174,8 @@ class Replayed(Scene):
         ):
             return None
         narrow = next((m for m in explanation.mistakes if m.cause == "precision.weights"), None)
-        if narrow and (explanation.mistakes[1:] or any(check.finding for check in self.checks.values())):
+        others = explanation.mistakes[1:] or any(check.finding for check in self.checks.values())
+        if narrow and (others or narrow.nodes[1:]):
             return PRECISIONS[narrow.params["port"]]
         rest = None if explanation.complete else explanation.rest
         return (

@@ -126,10 +126,10 @@ def _alike(effect: Array, error: Array, output: Array) -> bool:
 
 
 def _ways(segment: Segment, graph: Graph, rounding: Rewrite) -> Iterator[list[list[Node]]]:
-    """After folding, and as stored; each for the weights alone, and for the other constants too."""
+    """After folding, and as stored; each with and without the other constants. The firsts differ in both."""
     ways = [layer.rounded(rounding) for layer in _layers(segment, graph)]
     yield [[node for layer in ways for node in layer[way]] for way in ("folded", "folded, with the bias")]
-    yield [[_rounded(node, graph, rounding, rank) for node in segment.nodes] for rank in (2, 1)]
+    yield [[_rounded(node, graph, rounding, rank) for node in segment.nodes] for rank in (1, 2)]
 
 
 def _layers(segment: Segment, graph: Graph) -> list[Linear]:
