@@ -33,7 +33,8 @@ class Export:
     ) -> None:
         from onnxscript import optimizer
 
-        with _quiet():
+        # The fused attention kernel's strides are not those of its decomposition, which breaks a later view.
+        with _quiet(), torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
             # The exporter's optimiser would fold BatchNorm away, and with it the proof of a wrong epsilon.
             program = torch.onnx.export(
                 module,

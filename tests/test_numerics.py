@@ -60,7 +60,23 @@ def test_a_large_channel_last_tensor_read_in_parts_has_its_worst_element_in_the_
 @pytest.mark.parametrize("rows", [None, slice(0, 1), slice(5, 6)])
 def test_a_spot_of_any_hypothesis_equals_that_part_of_its_whole_output(tiny_ref, layer, rows):
     comparison = api.comparison(tiny_ref, tiny.port(taps=[*tiny.BLOCKS, "down"]), None, api.read_options())
-    evidence, spot = comparison.inspect(layer).evidence, Spot(np.array([1, 6]), rows)
+    assert_spots_equal(comparison.inspect(layer).evidence, Spot(np.array([1, 6]), rows))
+
+
+@pytest.mark.parametrize("outlier", [1, 100])
+def test_so_do_a_few_tokens_of_a_transformer_block(tmp_path, outlier):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    block = torch.nn.TransformerEncoderLayer(16, 2, 24, activation="gelu", batch_first=True, norm_first=True)
+    x = torch.randn(1, 24, 16)  # as many tokens as the weights have rows
+    x[0, 1] *= outlier
+    aligner.record(block.eval(), x, tmp_path)
+    (output,) = api.open_trace(tmp_path).outputs
+    comparison = api.comparison(tmp_path, {output: 1.01 * block(x)}, None, api.read_options())
+    assert_spots_equal(comparison.inspect(output).evidence, Spot(np.array([1, 6])))
+
+
+def assert_spots_equal(evidence, spot):
     compared = 0
     for candidate in candidates(evidence):
         edits = [node for hypothesis in candidate.make(candidate.starts[0]) for node in hypothesis.nodes]

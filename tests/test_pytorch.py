@@ -178,3 +178,59 @@ def test_a_bad_factory_gets_one_message(tmp_path, capsys, spec, message):
 def test_bfloat16_tensors_in_dicts():
     x = torch.randn(4, 50, requires_grad=True)
     assert "bfloat16" in aligner.assert_aligned({"x": x}, {"x": x.bfloat16()}).precision
+
+
+class Attention(torch.nn.Module):
+    """Attention with a bias, as T5 spells it."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out, self.dropout = (
+            torch.nn.Linear(32, 96),
+            torch.nn.Linear(32, 32),
+            torch.nn.Dropout(),
+        )
+        self.bias = torch.nn.Parameter(torch.randn(48, 48, 4))
+
+    def forward(self, x):
+        q, k, v = (part.view(1, 48, 4, 8).transpose(1, 2) for part in self.qkv(x).chunk(3, -1))
+        mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, self.bias.permute(2, 0, 1)[None])
+        return x + self.dropout(self.out(mixed.transpose(1, 2).contiguous().view(1, 48, 32)))
+
+
+@pytest.fixture(scope="module")
+def blocks(tmp_path_factory):
+    torch.manual_seed(0)
+    model, x = (
+        torch.nn.Sequential(*(Attention() for _ in range(5))).eval(),
+        torch.randn(1, 48, 32),
+    )
+    aligner.record(model, x, ref := tmp_path_factory.mktemp("blocks"))
+    return model, x, ref
+
+
+def numbered_outputs(model, x, modules):
+    outputs = []
+    hooks = [module.register_forward_hook(lambda _, __, y: outputs.append(y.float())) for module in modules]
+    model(x)
+    for hook in hooks:
+        hook.remove()
+    return {f"layer_{n}": y for n, y in enumerate(outputs)}
+
+
+@pytest.mark.parametrize("narrow_dumps", [0, 2])
+def test_a_port_under_autocast_is_aligned(blocks, narrow_dumps):
+    model, x, ref = blocks
+    with torch.autocast("cpu", torch.bfloat16):
+        dumps = numbered_outputs(model, x, [*model, *(block.qkv for block in model[:narrow_dumps])])
+    report = aligner.compare(ref, dumps)
+    assert (report.verdict, report.precision, report.replayed) == ("aligned", "bfloat16", True)
+
+
+def test_without_a_model_a_dropout_is_no_rival_to_the_layer_before_it(blocks):
+    model, x, _ = blocks
+    right = numbered_outputs(model, x, [m for block in model for m in (block.out, block.dropout, block)])
+    port = copy.deepcopy(model).bfloat16()
+    dumps = numbered_outputs(port, x.bfloat16(), [m for block in port for m in (block.out, block)])
+    named = {f"{('out', 'dropout', 'block')[n % 3]}{n // 3}": y for n, y in enumerate(right.values())}
+    assert aligner.compare(named, dumps).verdict == "aligned"

@@ -39,7 +39,7 @@ def search(
     repeated = [cause for cause in slips if any(name == cause.name for name, _ in known)]
     if trial := _made_before(bench, [*listed, *candidates(evidence, repeated)], known, budget, 0.3 * share):
         return Outcome([trial], [trial], thorough=True, known=known)
-    contest = _Contest(bench, budget, share, turns := Turns(evidence.graph, evidence.name))
+    contest = _Contest(bench, budget, share, turns := Turns(evidence.graph, bench.segment))
     rare = [candidate for candidate in listed if candidate.rare]
     contest.run(turns.common(listed))
     if not contest.decided and budget.within(share / 3):  # else their turn would never come

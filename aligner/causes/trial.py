@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from aligner.model.spot import Spot
 from aligner.trace.tensor import Array
 
 _CHANNELS = 8
+_SLOW_RUN = 0.05  # seconds; a fit of such runs must show more promise to go on
 _WORTH_NARROWING = 1 << 21  # values in the segment's last tensors, times the weights that make each
 
 
@@ -174,6 +176,7 @@ class Bench:
     def _fit(self, candidate: Candidate, starts: Sequence[Params]) -> tuple[Params, Array] | None:
         best: tuple[Params, Array] | None = None
         for start in starts:
+            began = time.thread_time()
             residual = self._residual(candidate, start)
             if residual is None or not start:
                 return None if residual is None else (start, residual)
@@ -181,7 +184,8 @@ class Bench:
                 best = start, residual
             if _norm(residual) <= self._quiet or not self.in_time():
                 return best
-            if len(start) == 1 and self._unrelated(self._error - residual):
+            least = 0.5 if time.thread_time() - began > _SLOW_RUN else 0.03
+            if len(start) == 1 and self._unrelated(self._error - residual, least):
                 return best
         assert best
         params, residual = self._descend(candidate, *best)
@@ -191,13 +195,13 @@ class Bench:
             else (params, residual)
         )
 
-    def _unrelated(self, effect: Array) -> bool:
-        """Whether a change of the output has nothing in common with the error."""
+    def _unrelated(self, effect: Array, least: float) -> bool:
+        """Whether the cosine between a change of the output and the error is under `least`."""
         size = _norm(effect)
         return (
             size > 10 * self._quiet
             and size > 0
-            and abs(float(effect @ self._error)) < 0.03 * size * self._size
+            and abs(float(effect @ self._error)) < least * size * self._size
         )
 
     def _descend(self, candidate: Candidate, params: Params, residual: Array) -> tuple[Params, Array]:

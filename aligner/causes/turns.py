@@ -12,9 +12,11 @@ import numpy as np
 from aligner.causes.candidates import Candidate
 from aligner.model.graph import Graph
 from aligner.model.node import INPUT, LINEAR, Node
+from aligner.model.segment import Segment
 
 _ALIKE = 1.5  # times the error, or a share of it: the effect of a mistake that is nearly the port's
 _LEAST_SHARE = 1 / 12
+_LONG = 1 << 20  # attention scores
 
 
 class Turns:
@@ -23,14 +25,18 @@ class Turns:
     The share shrinks while its variants change the output by far more, or far less, than the port does.
     """
 
-    def __init__(self, graph: Graph, target: str) -> None:
-        self._graph, self._depth = graph, graph.depth.get(target, 0)
+    def __init__(self, graph: Graph, segment: Segment) -> None:
+        self._graph, self._depth = graph, graph.depth.get(segment.target, 0)
+        long = (n for n in segment.nodes if n.op == "Softmax" and segment.values[n.output].size > _LONG)
+        self._slow = {node.output for softmax in long for node in segment.up_to(softmax.output).nodes}
+        """The nodes whose mistakes need attention over a long sequence to be run again."""
         self._nearest: dict[Hashable, float] = {}
 
     def common(self, candidates: Sequence[Candidate]) -> Iterator[Candidate]:
         """Those that are made everywhere or in the input, and then the others."""
-        yield from self.of(c for c in candidates if not c.rare and _far_reaching(c))
-        yield from self.of(c for c in candidates if not c.rare and not _far_reaching(c))
+        first = {c for c in candidates if _far_reaching(c) and self._slow.isdisjoint(c.places)}
+        yield from self.of(c for c in candidates if not c.rare and c in first)
+        yield from self.of(c for c in candidates if not c.rare and c not in first)
 
     def of(self, candidates: Iterable[Candidate]) -> Iterator[Candidate]:
         """Lazily, so that what is `seen` meanwhile counts."""
@@ -57,6 +63,9 @@ class Turns:
         return min(max((_ALIKE / off) ** 2, _LEAST_SHARE), 1.0)
 
     def _work(self, candidate: Candidate) -> float:
+        return self._runs(candidate) * (1 if self._slow.isdisjoint(candidate.places) else 5)
+
+    def _runs(self, candidate: Candidate) -> float:
         """In runs of one layer, times how seldom such a mistake is."""
         node, rare = candidate.example.nodes[0], candidate.example.rare
         if _far_reaching(candidate) and candidate.cause.listed:

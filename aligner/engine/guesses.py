@@ -66,7 +66,7 @@ class Guesses:
             evidence, [c for c in CAUSES if c.name in names or min(seconds, self._patience) > 0]
         )
         plain = [candidate for candidate in listed if not candidate.fitted]
-        turns = Turns(evidence.graph, evidence.name)
+        turns = Turns(evidence.graph, evidence.segment)
         queue = [*turns.common(plain), *turns.of(candidate for candidate in plain if candidate.rare)]
         least, best, nearest = 0.6 * distance(evidence.expected), None, None
         for candidate in sorted(queue, key=lambda candidate: self._useful.isdisjoint(candidate.keys)):

@@ -42,12 +42,14 @@ def narrow_products(replay: Replay, weighted: Sequence[Check]) -> bool:
     if 4 * len(off) < 3 * len(weighted) or not asked:
         return False
 
-    def evidence(check: Check) -> float:
-        """In nats. A tensor's errors hang together, so only a few count."""
+    def drop(check: Check, enough: float) -> float:
         segment, port = replay.segment(check.pair.name), replay.read(check.pair)
-        return min(port.size, 24) * math.log(min(max(drop_by_products(segment, replay.graph, port), 1), 3))
+        return min(max(drop_by_products(segment, replay.graph, port, enough), 1), enough)
 
-    return sum(map(evidence, asked)) > 9 * len(asked)
+    if len(asked) > 3 and all(check.pair.count > 1000 and drop(check, 1.07) == 1.07 for check in asked):
+        return True
+    # A tensor's errors hang together, so only a few of its values count as evidence.
+    return sum(min(check.pair.count, 24) * math.log(drop(check, 3)) for check in asked) > 9 * len(asked)
 
 
 def _off(weighted: Sequence[Check]) -> list[Check]:

@@ -39,11 +39,13 @@ class Practice:
         telling = [c for c in layers if c.rounded or (c.precision is FLOAT32 and c.error > 0)]
         weighted = [c for c in telling if c.weighted]
         narrow = [c for c in telling if c.rounded]
-        if narrow and (
-            3 * len(narrow) > len(telling) or 2 * sum(c.rounded for c in weighted) > len(weighted)
-        ):
+        if narrow:
             precision = Counter(check.precision for check in narrow).most_common(1)[0][0]
-            return cls(precision, precision, f"{len(narrow)} of {len(layers)} tensors are stored in 16 bits")
+            most = 3 * len(narrow) > len(telling) or 2 * sum(c.rounded for c in weighted) > len(weighted)
+            if most or (replay and _mixed(weighted, precision)):
+                return cls(
+                    precision, precision, f"{len(narrow)} of {len(layers)} tensors are stored in 16 bits"
+                )
         weights = narrow_weights(replay, weighted) if replay else None
         if replay and (narrow or not weights) and narrow_products(replay, weighted):
             return cls(BFLOAT16, BFLOAT16, "rounding both factors of each product reproduces the port")
@@ -70,6 +72,15 @@ class Practice:
         if self.tensors is self.weights:
             return self.tensors.name
         return f"{self.tensors.name} with {self.weights.name} weights"
+
+
+def _mixed(weighted: Sequence[Check], precision: Precision) -> bool:
+    """As under autocast: a few layers are stored in 16 bits, and the rest are off by as much as those."""
+    alike = [
+        check for check in weighted if precision.unit / 10 < check.error < precision.limit * precision.unit
+    ]
+    exact = any(check.passed and not check.rounded for check in weighted)
+    return sum(check.rounded for check in alike) > 1 and not exact and 2 * len(alike) > len(weighted)
 
 
 def stray(check: Check, port: Array, expected: Array) -> Mistake:

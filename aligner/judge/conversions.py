@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -89,34 +89,33 @@ def drops(segment: Segment, graph: Graph, port: Array) -> Iterator[tuple[Precisi
                 yield precision, error / (measure(port, output).rel_l2 or 1e-300)
 
 
-def drop_by_products(segment: Segment, graph: Graph, port: Array) -> float:
-    """The most that a matrix unit's rounding, of both factors to bfloat16, cuts the error."""
+def drop_by_products(segment: Segment, graph: Graph, port: Array, enough: float) -> float:
+    """By how much a matrix unit's rounding, of both factors to bfloat16, cuts the error."""
     error, drop = measure(port, segment.output).rms, 0.0
     with suppress(ReplayError):
-        for edits in _products(segment, graph):
+        for count, edits in enumerate(_products(segment, graph), 1):
             drop = max(drop, error / (measure(port, segment.run(edits)).rms or 1e-300))
-            if not 1.03 < drop < CURED:
+            if drop >= enough or (count > 1 and drop < 1.03):
                 break
     return drop
 
 
 def _products(segment: Segment, graph: Graph) -> Iterator[list[Node]]:
-    """The weights may have been float16 first, and the other operators may read bfloat16 too."""
-    others = [node for node in segment.nodes if node.op in _READ_FROM_MEMORY]
-    others = [_reading(node, [name not in graph.constants for name in node.inputs]) for node in others]
-    for rounding in (lambda weights: BFLOAT16.round(FLOAT16.round(weights)), BFLOAT16.round):
-        ways = [layer.rounded(rounding) for layer in _layers(segment, graph)]
-        for way in ("folded, with the bias", "folded"):
-            layers = (layer[way] for layer in ways)
-            edits = [edit for node, *rest in layers for edit in (_reading(node, [True]), *rest)]
-            yield edits
-            yield [*others, *edits]
+    """The weights may have been float16 first; the biases and the other operators may have bfloat16 too."""
 
+    def rounding_inputs(node: Node, constant: bool) -> Node:
+        for index, name in enumerate(node.inputs):
+            node = node.reading(index, BFLOAT16.round) if (name in graph.constants) == constant else node
+        return node
 
-def _reading(node: Node, rounded: Sequence[bool]) -> Node:
-    for index in itertools.compress(itertools.count(), rounded):
-        node = node.reading(index, BFLOAT16.round)
-    return node
+    layers = _layers(segment, graph)
+    adds = (node for layer in layers for node in segment.readers(layer.node.output) if node.op == "Add")
+    biases = [rounding_inputs(node, constant=True) for node in adds]
+    others = [rounding_inputs(node, constant=False) for node in segment.nodes if node.op in _READ_FROM_MEMORY]
+    for way, more in (("folded, with the bias", biases), ("folded", []), ("folded, with the bias", others)):
+        for rounding in (lambda weights: BFLOAT16.round(FLOAT16.round(weights)), BFLOAT16.round):
+            rounded = (layer.rounded(rounding)[way] for layer in layers)
+            yield [*more, *(e for node, *rest in rounded for e in (node.reading(0, BFLOAT16.round), *rest))]
 
 
 def _alike(effect: Array, error: Array, output: Array) -> bool:

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from aligner.model.graph import Graph
-from aligner.model.node import Node, Rewrite
+from aligner.model.node import Node, Rewrite, RowWise
 from aligner.model.segment import Segment
 from aligner.trace.tensor import Array
 
@@ -26,7 +26,8 @@ def levelling(graph: Graph, name: str, expected: Array) -> Rewrite | None:
     usual = np.median(sizes)
     if expected.shape[-1] < 16 or not 0 < _UNEVEN * usual < sizes.max() < np.inf:
         return None
-    return partial(np.multiply, usual / np.maximum(sizes, usual))
+    gains = usual / np.maximum(sizes, usual)
+    return RowWise(partial(np.multiply, gains), lambda values, tokens: values * gains[:, tokens])
 
 
 def seen_through(segment: Segment, rewrite: Rewrite) -> Segment:

@@ -18,7 +18,7 @@ from aligner.trace.tensor import Array
 @dataclass(frozen=True)
 class Spot:
     channels: Array
-    """Indices along axis 1."""
+    """Indices along axis 1, which in a sequence are tokens."""
     rows: slice | None = None
     """Along axis 2; None for all."""
 
@@ -32,7 +32,7 @@ class Spot:
         for node in reversed(nodes):
             if node.output in whole or not _separable(segment, node):
                 whole.update(node.inputs, node.outputs)
-            elif node.op not in POINTWISE:
+            elif node.op == "Conv":
                 whole.update(node.inputs)
             else:
                 whole.update(node.inputs[index] for index, _ in node.reads)
@@ -45,7 +45,7 @@ class Spot:
         narrowed: set[str] = set()
         for node in tail:
             inputs: list[Any] = [values.get(name) for name in node.inputs]
-            if node.op in POINTWISE:
+            if node.op != "Conv":
                 inputs = [
                     value if value is None or name in narrowed else spot._operand(segment, node, index, value)
                     for index, (name, value) in enumerate(zip(node.inputs, read(node, inputs), strict=True))
@@ -59,10 +59,12 @@ class Spot:
         )
 
     def _operand(self, segment: Segment, node: Node, index: int, value: Array) -> Array:
-        """The part of a pointwise node's input that this spot needs, where it is not broadcast."""
+        """The part of a node's input that this spot needs, where it is not broadcast."""
         shape = segment.output.shape
         if node.op == "BatchNormalization" and index:
             return value.take(self.channels)
+        if node.op not in POINTWISE and index:
+            return value
         axis = value.ndim - len(shape) + 1
         if self.rows and axis + 1 >= 0 and value.shape[axis + 1] > 1:
             value = value[(*(slice(None),) * (axis + 1), self.rows)]
@@ -101,7 +103,22 @@ class Spot:
 
 
 def _separable(segment: Segment, node: Node) -> bool:
-    simple = node.op in POINTWISE or (node.op == "Conv" and node.attrs.get("group", 1) == 1)
-    simple = simple and (not node.quant or node.quant.weighted or node.op != "Conv")
-    fits = np.shape(segment.values[node.output]) == segment.output.shape
-    return simple and fits and node.separable and len(node.outputs) == 1
+    shape, wanted = np.shape(segment.values[node.output]), segment.output.shape
+    sequence = len(shape) == len(wanted) == 3 and shape[:2] == wanted[:2]
+    if node.op == "Conv":
+        simple = (
+            shape == wanted and node.attrs.get("group", 1) == 1 and (not node.quant or node.quant.weighted)
+        )
+    elif node.op in POINTWISE:
+        simple = shape == wanted or sequence
+    else:
+        simple = sequence and _token_by_token(segment, node)
+    return simple and node.separable and len(node.outputs) == 1
+
+
+def _token_by_token(segment: Segment, node: Node) -> bool:
+    if node.quant or node.kernel or any(isinstance(rewrite, RowWise) for rewrite in node.writes):
+        return False
+    if node.op == "MatMul":
+        return np.ndim(segment.values[node.inputs[1]]) == 2
+    return node.op in ("LayerNormalization", "RMSNormalization") and node.attrs.get("axis", -1) in (-1, 2)

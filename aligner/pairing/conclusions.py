@@ -45,6 +45,7 @@ class Conclusions:
         if self.network.forms[slot].heads and placement.reading and placement.reading.axes:
             plain = self.network.as_it_lies(slot)
             slot = slot if self._name(plain) in self.by_name else plain
+        slots = {other for other in slots if not self.network.are_equal(slot, other)}
         certain = near or how == _BY_CONSUMER
         if slots and self.network.ops[max(slot, *slots)] in ("Relu", "Clip") and not near:
             # A dump before or after a ReLU serves its consumer alike, and most ports fuse the two.
@@ -67,7 +68,8 @@ class Conclusions:
         if dump.original or placement is None:
             return not dump.original and dump in self.doubts
         confirmed = self._how(placement) == _BY_CONSUMER and placement.slot not in self.network.inner
-        return bool(placement.reading) and not placement.likeness.near and not confirmed
+        alike = merit(placement) > 3 * LIKE and not placement.unscaled and dump not in self.doubts
+        return bool(placement.reading) and not (placement.likeness.near or confirmed or alike)
 
     def _holds(self, slot: int, dump: Dump) -> bool:
         """Whether another dump with the same bytes is that layer, so that it makes no odds which is which."""

@@ -8,6 +8,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
+
 from aligner.model.node import ACTIVATIONS, COPIES, INPUT, LINEAR, POINTWISE
 from aligner.pairing.dump import Form
 from aligner.pairing.outcome import Target
@@ -98,6 +100,11 @@ class Network:
         while self.ops[index] in COPIES and self.sources[index]:
             index = self.sources[index][0]
         return index
+
+    def are_equal(self, first: int, second: int) -> bool:
+        """Without a model, only their values show that two layers are one tensor, as around a dropout."""
+        ours, theirs = (None if self.graph else self.value(self.slots[s].name) for s in (first, second))
+        return ours is not None and theirs is not None and bool(ours.any()) and np.array_equal(ours, theirs)
 
     def unmoved(self, index: int) -> int:
         """The layer whose values this one holds, in whatever order."""
