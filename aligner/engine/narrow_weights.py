@@ -38,8 +38,9 @@ def narrow_weights(replay: Replay, weighted: Sequence[Check]) -> Precision | Non
 def narrow_products(replay: Replay, weighted: Sequence[Check]) -> bool:
     """Roundings inside a segment go either way, so only a part of its error can be made again."""
     off = _off(weighted)
-    asked = _asked([check for check in off if check.error > BFLOAT16.unit / 50])
-    if 4 * len(off) < 3 * len(weighted) or not asked:
+    rough = [check for check in off if check.error > BFLOAT16.unit / 50]
+    rough.sort(key=lambda check: len(replay.graph.between(replay.placed, check.pair.name)))
+    if 2 * len(off) <= len(weighted) or not (asked := _asked(rough[: max(len(rough) // 2, _ASKED)])):
         return False
 
     def drop(check: Check, enough: float) -> float:

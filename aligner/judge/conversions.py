@@ -112,10 +112,15 @@ def _products(segment: Segment, graph: Graph) -> Iterator[list[Node]]:
     adds = (node for layer in layers for node in segment.readers(layer.node.output) if node.op == "Add")
     biases = [rounding_inputs(node, constant=True) for node in adds]
     others = [rounding_inputs(node, constant=False) for node in segment.nodes if node.op in _READ_FROM_MEMORY]
+    products = (
+        node for node in segment.nodes if node.op == "MatMul" and node.inputs[1] not in graph.constants
+    )
+    attention = [rounding_inputs(node, constant=False) for node in products]
     for way, more in (("folded, with the bias", biases), ("folded", []), ("folded, with the bias", others)):
         for rounding in (lambda weights: BFLOAT16.round(FLOAT16.round(weights)), BFLOAT16.round):
             rounded = (layer.rounded(rounding)[way] for layer in layers)
-            yield [*more, *(e for node, *rest in rounded for e in (node.reading(0, BFLOAT16.round), *rest))]
+            edits = (edit for node, *rest in rounded for edit in (node.reading(0, BFLOAT16.round), *rest))
+            yield [*attention, *more, *edits]
 
 
 def _alike(effect: Array, error: Array, output: Array) -> bool:
