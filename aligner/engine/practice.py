@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from aligner.engine.check import Check
-from aligner.engine.narrow_weights import narrow_products, narrow_weights
+from aligner.engine.hidden_precision import narrow_products, narrow_weights
 from aligner.judge.precision import BFLOAT16, FLOAT32, PRECISIONS, Precision, coarsest
 from aligner.model.graph import Graph
 from aligner.model.node import INPUT
