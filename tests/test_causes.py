@@ -139,6 +139,11 @@ class TestAccepting:
         (note,) = aligner.compare(tiny_ref, port(eps={"a": 1e-3}), accept="norm.esp").notes
         assert "norm.esp changes nothing" in note.message and "norm.eps@a" in note.message
 
+    @pytest.mark.parametrize(("table", "entry"), [("tolerance", {"atol": 1}), ("scales", {"scale": 1})])
+    def test_so_is_a_misspelt_layer(self, tiny_ref, table, entry):
+        (note,) = aligner.compare(tiny_ref, port(), **{table: {"dwon": entry, "do*": entry}}).notes
+        assert note.message == f"[{table}] names layers that neither side has: dwon."
+
     def test_a_new_fault_in_the_same_layer_still_shows(self, tiny_ref):
         report = aligner.compare(tiny_ref, port(eps={"a": 1e-3}, weights={"a": ohwi}), accept="norm.eps")
         assert named(report) == [("a", "weights.order", "proved")]

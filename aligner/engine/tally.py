@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from aligner.engine import coverage
 from aligner.engine.exact import demand_equality
 from aligner.engine.integer_notes import integer_notes
-from aligner.engine.options import Options
+from aligner.engine.options import Options, matches
 from aligner.engine.runs import History
 from aligner.engine.sample import Compared
 from aligner.errors import AlignError
 from aligner.model.graph import Graph
 from aligner.model.node import INPUT
 from aligner.result import Finding, Layer, Note, Output, Report, family
+from aligner.trace.naming import some
 from aligner.trace.tensor import Sample, Trace
 
 _SEVERITY = ("ok", "inherited", "unchecked", "fault")
@@ -94,6 +95,7 @@ class Tally:
                 *integer_notes(layers, self.rounding),
                 *(self.blind_spots or ()),
                 *self._idle_accepts(findings),
+                *self._idle_patterns(layers),
             ),
             gaps=gaps,
             outputs=tuple(self.outputs.values()),
@@ -115,6 +117,13 @@ class Tally:
                 yield Note(
                     f"Accepting {entry} changes nothing: it fully explains no layer. The port has {found}."
                 )
+
+    def _idle_patterns(self, layers: Sequence[Layer]) -> Iterator[Note]:
+        names = [name for layer in layers for name in (layer.layer, layer.ref) if name]
+        tables = {"tolerance": self.options.tolerance, "scales": self.options.scales}
+        for table, patterns in () if self.options.layers else tables.items():
+            if idle := [pattern for pattern in patterns if not matches(pattern, names)]:
+                yield Note(f"[{table}] names layers that neither side has: {some(idle)}.")
 
     def _keep(self, layer: Layer) -> None:
         def badness(layer: Layer) -> tuple[int, float]:
