@@ -149,6 +149,8 @@ def test_no_wrong_cause_is_called_proved(outcomes):
         ("norm.eps/residual.unfolded/21010", "numpy"),  # under the rounding of 16-bit weights
         ("norm.eps/sensor.unfolded/22005", "numpy"),  # a tenth of the floor
         ("memory.overrun/residual.folded/22000", "numpy"),  # it looks like a wrong border
+        ("bias.subtracted/sensor.unfolded/40001", "numpy"),  # an offset also fits a correct layer's rounding
+        ("input.mean_missing/plain.unfolded/40001", "numpy"),  # 13 headerless float16 values
     ],
 )
 def test_a_hard_case(id, needs, tmp_path):

@@ -84,3 +84,10 @@ def test_the_slice_keeps_its_share_right(outcomes, group, question, least):
 
 def test_no_wrong_integer_cause_is_called_proved(outcomes):
     assert [tables.miss(o) for o in outcomes if o.marks["align"].wrongly_proved] == []
+
+
+def test_a_second_mistake_that_only_stands_in_for_the_rounding_is_not_proved(tmp_path):
+    case = suite.build("int8.activation.leaky_slope/separable.qdq/40000")
+    outcome, reports = Examiner(tmp_path, budget=10).examine(case, case.write(tmp_path / "out"), ["align"])
+    assert reports["align"].verdict == "diverged"
+    assert outcome.marks["align"].wrongly_proved == []

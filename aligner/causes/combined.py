@@ -46,7 +46,9 @@ def two_mistakes(steps: Sequence[Trial], budget: Budget, known: Known, blind: bo
             both = [outcome.ties[0].candidate for outcome in outcomes]
             # The second may only mend the values that a rough first one had to guess.
             plain = not any(candidate.cause.fallback or candidate.example.rough for candidate in both)
-            distinct = both[0].cause.family != both[1].cause.family
+            # At one quantised node, it may only stand in for the port's way of rounding.
+            apart = not original.grid or both[0].places.isdisjoint(both[1].places)
+            distinct = apart and both[0].cause.family != both[1].cause.family
             return explained_by(outcomes, plain and distinct and all(outcome.proved for outcome in outcomes))
     return None
 

@@ -33,7 +33,7 @@ def under_the_floor(
     slips = [slip for slip in SLIPS if (slip.family == "quant" and only is None) or slip.name in seen]
     first = search(evidence, budget, 1.0, known, causes, slips)
     if not first.convincing:
-        if first.best and _beyond_chance(first.best, again=first.best.candidate.cause.name in seen):
+        if first.best and _beyond_chance(first.best, seen):
             return explained_by([first], proved=False)
         expected = "norm.eps" in seen
         return _folded_epsilon(evidence, budget, expected) if expected or only != () else None
@@ -45,14 +45,16 @@ def under_the_floor(
     return explained_by([outcome], outcome.proved) if outcome.best else explained_by([first], proved=False)
 
 
-def _beyond_chance(trial: Trial, again: bool) -> bool:
-    """Whether a match that is too weak for a proof still counts. `again` if the port has it elsewhere."""
-    evidence = trial.bench.evidence
+def _beyond_chance(trial: Trial, seen: Container[str]) -> bool:
+    """Whether a match that is too weak for a proof still counts. The port has the `seen` causes elsewhere."""
+    evidence, cause = trial.bench.evidence, trial.candidate.cause
+    if cause.fallback:
+        return False  # a gain or an offset fits much of any rounding
     if evidence.grid:
-        exact = trial.candidate.cause.name == "quant.truncation" and not trial.evidence.error.any()
+        exact = cause.name == "quant.truncation" and not trial.evidence.error.any()
         return exact and int(np.count_nonzero(evidence.error)) >= FEWEST_STEPS
-    if again or evidence.exact:
-        return trial.healthy and (again or (trial.drop > 4 and evidence.port.size >= 256))
+    if cause.name in seen or evidence.exact:
+        return trial.healthy and (cause.name in seen or (trial.drop > 4 and evidence.port.size >= 256))
     # Making the rounding of 16-bit weights too takes away the noise that hides the mistake.
     with_it, without = (_by_rounding(evidence, segment) for segment in (trial.segment, trial.bench.segment))
     return with_it > 2 and trial.drop * with_it > 4 * without

@@ -50,7 +50,7 @@ def narrow_products(replay: Replay, weighted: Sequence[Check]) -> bool:
     if len(asked) > 3 and all(check.pair.count > 1000 and drop(check, 1.07) == 1.07 for check in asked):
         return True
     # A tensor's errors hang together, so only a few of its values count as evidence.
-    return sum(min(check.pair.count, 24) * math.log(drop(check, 3)) for check in asked) > 9 * len(asked)
+    return sum(min(check.pair.count, 24) * math.log(drop(check, 3)) for check in asked) > 3 + 6 * len(asked)
 
 
 def _off(weighted: Sequence[Check]) -> list[Check]:

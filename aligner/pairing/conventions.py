@@ -72,7 +72,7 @@ def _type(pair: Pair, other: Array | None) -> str | None:
         # Integers may have any scale; a size that fits is worth a good deal.
         misfit = abs(high - low) + (abs(mid) / 4 if "float" in dtype else 0.1) + 0.7 * (not typed.fits)
         if dtype == "int16" and not ((values > 0) & (values < 1024)).any():
-            misfit += min(values.size / 32, 4)  # the bits of a 16-bit float never make a small integer
+            misfit += min(values.size / 8, 4)  # the bits of a 16-bit float never make a small integer
         return float(np.nan_to_num(misfit, nan=np.inf))
 
     fitting = [dtype for dtype in ("int16", "int8", "float64") if replace(pair, dtype=dtype).fits]
