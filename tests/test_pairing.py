@@ -379,3 +379,10 @@ def test_float16_values_that_are_all_negative_are_not_taken_for_integers(tmp_pat
     logits = np.random.default_rng(0).normal(-5, 0.5, (1, 1000)).astype("f4")
     out = files(tmp_path / "out", {"logits": (1.2 * logits).astype(np.float16)})
     assert aligner.compare({"logits": logits}, out).layers[0].read.startswith("float16")
+
+
+@pytest.mark.parametrize("late", FUSED[:2])
+def test_a_dump_that_comes_after_those_computed_from_it_is_still_paired(ref, late):
+    order = [name for name in FUSED if name != late] + [late]
+    report = judged(ref, numbered(port(scrambled=["tail"]), order))
+    assert (pairs(report), faults(report)) == (truth(order), {"tail_act"})

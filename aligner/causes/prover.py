@@ -115,6 +115,5 @@ def _nearly(trial: Trial) -> bool:
     if rough and trial.bench.evidence.exact and mended >= max(32, 0.1 * before.sum()):
         return True
     sharp = trial.bench.evidence.floor.rms < 0.01 * trial.bench.before.rms
-    return bool(
-        after.sum() < 0.3 * before.sum() and (before.sum() >= 16 or (sharp and mended >= 8)) and left < 0.7
-    )
+    many = before.sum() >= 16 or (sharp and mended >= 8)
+    return bool(many and after.sum() < 0.3 * before.sum() and left < 0.7)

@@ -120,7 +120,7 @@ class Tally:
 
     def _idle_patterns(self, layers: Sequence[Layer]) -> Iterator[Note]:
         names = [name for layer in layers for name in (layer.layer, layer.ref) if name]
-        tables = {"tolerance": self.options.tolerance, "scales": self.options.scales}
+        tables = {"tolerance": list(self.options.tolerance), "scales": list(self.options.scales)}
         for table, patterns in () if self.options.layers else tables.items():
             if idle := [pattern for pattern in patterns if not matches(pattern, names)]:
                 yield Note(f"[{table}] names layers that neither side has: {some(idle)}.")

@@ -1,4 +1,4 @@
-"""The ways in which converters round weights to 16 bits, and how much of an error each takes away."""
+"""The ways in which runtimes round weights and products to 16 bits, and how much error each takes away."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def _alike(effect: Array, error: Array, output: Array) -> bool:
 
 
 def _ways(segment: Segment, graph: Graph, rounding: Rewrite) -> Iterator[list[list[Node]]]:
-    """After folding, and as stored; each with and without the other constants. The firsts differ in both."""
+    """After folding, and as stored; each with and without the other constants, in opposite orders."""
     ways = [layer.rounded(rounding) for layer in _layers(segment, graph)]
     yield [[node for layer in ways for node in layer[way]] for way in ("folded", "folded, with the bias")]
     yield [[_rounded(node, graph, rounding, rank) for node in segment.nodes] for rank in (1, 2)]

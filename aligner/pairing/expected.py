@@ -132,10 +132,8 @@ class Supposed:
         if not theirs or not theirs.spread or ours.direction.size < 8:
             yield bare._replace(likeness=likeness(ours, theirs, None))
             return
-        fitted, usual = (
-            fitted_scale(np.rint(ours.values), theirs.values),
-            self.shared.usual_step(bare.slot, dtype),
-        )
+        fitted = fitted_scale(np.rint(ours.values), theirs.values)
+        usual = self.shared.usual_step(bare.slot, dtype)
         for scale in dict.fromkeys([fitted, *(Quant((step,), (0,)) for step in (usual, 2 * usual) if step)]):
             grid = Grid(scale, dtype)
             like = likeness(ours, theirs.clipped(grid), grid)

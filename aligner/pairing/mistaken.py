@@ -53,11 +53,10 @@ def by_mistakes(
         ]
         # Two layers may both give it, and only a few are tried.
         options.sort(key=lambda slot: (roles[slot] not in habit, abs(slot - (guess or [after])[0])))
-        if options not in (guess, []) and (
-            found := _best(
-                dump, options[:_LAYERS], slots.get(dump), Supposed(expectations, sure), mistaken, anew
-            )
-        ):
+        if options in (guess, []):
+            continue
+        supposed = Supposed(expectations, sure)
+        if found := _best(dump, options[:_LAYERS], slots.get(dump), supposed, mistaken, anew):
             behind = network.ancestors[found.slot] | 1 << found.slot
             kept = {slots[other]: placed[slots[other]] for other in later if not behind >> slots[other] & 1}
             habit.add(roles[found.slot])

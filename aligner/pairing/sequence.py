@@ -188,7 +188,9 @@ class _Step:
         """The most promising first, since an exact match ends the search."""
         seen = parent.taken | self.reserved
         for slot in self._promising(parent, leading):
-            if not seen >> slot & 1:
+            # A dump that comes after one computed from it is out of the series, and is placed later.
+            overtaken = self.network.graph and self.network.descendants[slot] & parent.taken
+            if not seen >> slot & 1 and not overtaken:
                 seen |= 1 << slot
                 yield slot
 
@@ -236,8 +238,6 @@ class _Step:
                 yield self._child(
                     parent, placement, cost + passed.item(slot) - passed.item(parent.front), slot + 1
                 )
-            if self.named is None and self.network.graph and self.network.descendants[slot] & parent.taken:
-                continue  # it would have been dumped after a layer that is computed from it
             if slot < parent.front or self._on_other_branch(parent, slot):
                 refund = passed.item(slot + 1) - passed.item(slot)
                 yield self._child(parent, placement, cost + OUT_OF_ORDER - refund, parent.front)
