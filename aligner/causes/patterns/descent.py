@@ -15,7 +15,8 @@ from aligner.trace.tensor import Array
 
 SHORT = 6
 """The most layers of a segment in which each may be fitted."""
-_MOST_ENTRIES = 30_000_000  # of a Jacobian
+MOST_ENTRIES = 30_000_000  # of a Jacobian
+_DAMPINGS = (1e-6, 1e-2, 1, 10)
 
 
 def best_of(view: View, fits: list[Callable[[], Pattern | None]]) -> Pattern | None:
@@ -33,7 +34,7 @@ def descend(
 ) -> tuple[Array, Array, Array] | None:
     """Levenberg-Marquardt from zero: the parameters, the output, and their doubts for a unit of noise."""
     port, shape = view.port, probes.shape[1:]
-    if len(probes) * port.size > _MOST_ENTRIES:
+    if len(probes) * port.size > MOST_ENTRIES:
         return None
 
     def rows(output: Array) -> Array:
@@ -48,8 +49,9 @@ def descend(
 
     params, start = np.zeros(shape), time.thread_time()
     output = run(params)
-    cost = (time.thread_time() - start) * len(probes)
-    if not view.can_afford(cost):
+    one_run = time.thread_time() - start
+    cost = one_run * len(probes)
+    if not view.can_afford(cost + one_run * len(_DAMPINGS)):
         return None
     for round_ in range(12):
         residual = rows(difference(port, output))[:, :, None]
@@ -59,10 +61,11 @@ def descend(
             gram = (slopes @ slopes.swapaxes(1, 2)).astype(np.float64)
         if not np.isfinite(gram).all():
             return None
-        steps = (np.linalg.solve(damped(damping), slopes @ residual) for damping in (1e-6, 1e-2, 1, 10))
+        steps = (np.linalg.solve(damped(damping), slopes @ residual) for damping in _DAMPINGS)
         tries = ((ahead := params + shaped(step[:, :, 0]), run(ahead)) for step in steps)
         best = min(tries, key=lambda tried: rms(difference(port, tried[1])))
         params, output = best if rms(difference(port, best[1])) < left else (params, output)
-        if rms(difference(port, output)) > (0.9 if round_ else 0.8) * left:
+        stuck = rms(difference(port, output)) > (0.9 if round_ else 0.8) * left
+        if stuck or not view.can_afford(one_run * len(_DAMPINGS)):
             break
     return params, output, shaped(np.sqrt(np.abs(np.einsum("bii->bi", np.linalg.inv(damped(1e-6))))))

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from aligner.causes.geometry import shifted
 from aligner.causes.inputs import NORMALISED
-from aligner.causes.patterns.descent import SHORT, best_of, descend
+from aligner.causes.patterns.descent import MOST_ENTRIES, SHORT, best_of, descend
 from aligner.causes.patterns.gains import Fit, layers, named
 from aligner.causes.patterns.view import Pattern, View, likely
 from aligner.causes.site import Site
@@ -123,7 +123,8 @@ def _gains(view: View, sites: Sequence[Site]) -> Pattern | None:
     tail = segment.after(sites[-1].biased.output)
     apart = not cuts and all(map(_keeps_channels, tail)) and view.port.ndim > 2
     apart = apart and view.port.shape[1] == channels
-    if not tail or view.port.size < (3 if cuts else 6) * channels:
+    too_large = not apart and 2 * channels * view.port.size > MOST_ENTRIES
+    if not tail or too_large or view.port.size < (3 if cuts else 6) * channels:
         return None
 
     def moved(params: Array, mean: Array, size: float, y: Array) -> Array:
