@@ -171,6 +171,7 @@ def test_a_hard_case(id, needs, tmp_path):
         "sequence.bias.missing/lstm.chain/16002",  # the last dump equals the logits before their bias
         "sequence.attention.causal_mask_missing/llama.fused/23002",  # a block's end, or its middle
         "sequence.attention.keys_not_turned/llama.chain/23000",  # the same, with norms spelt out
+        "sequence.bias.first_everywhere/lstm.fused/41001",  # the logits are more like those before the bias
     ],
 )
 def test_a_hard_case_with_numbered_dumps(id, tmp_path):

@@ -45,6 +45,9 @@ class Conclusions:
         if self.network.forms[slot].heads and placement.reading and placement.reading.axes:
             plain = self.network.as_it_lies(slot)
             slot = slot if self._name(plain) in self.by_name else plain
+        if not near and how != _BY_CONSUMER and self.network.gets_a_bias(slot):
+            (biased,) = self.network.readers[slot]  # a wrong bias makes it more like the bare product
+            slot = slot if self._name(biased) in self.by_name else biased
         slots = {other for other in slots if not self.network.are_equal(slot, other)}
         certain = near or how == _BY_CONSUMER
         if slots and self.network.ops[max(slot, *slots)] in ("Relu", "Clip") and not near:
@@ -68,6 +71,8 @@ class Conclusions:
         if dump.original or placement is None:
             return not dump.original and dump in self.doubts
         confirmed = self._how(placement) == _BY_CONSUMER and placement.slot not in self.network.inner
+        rivals = (self._name(slot) for slot in self.doubts.get(dump, ()) if slot is not None)
+        confirmed = confirmed and self.by_name.keys().isdisjoint(rivals)  # an add takes both operands alike
         alike = merit(placement) > 3 * LIKE and not placement.unscaled and dump not in self.doubts
         return bool(placement.reading) and not (placement.likeness.near or confirmed or alike)
 
