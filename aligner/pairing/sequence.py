@@ -186,10 +186,10 @@ class _Step:
 
     def _candidates(self, parent: Hypothesis, leading: bool) -> Iterator[int]:
         """The most promising first, since an exact match ends the search."""
-        seen = parent.taken | self.reserved
+        seen, passed = parent.taken | self.reserved, parent.taken & (1 << parent.front) - 1
         for slot in self._promising(parent, leading):
             # A dump that comes after one computed from it is out of the series, and is placed later.
-            overtaken = self.network.graph and self.network.descendants[slot] & parent.taken
+            overtaken = self.network.graph and self.network.descendants[slot] & passed
             if not seen >> slot & 1 and not overtaken:
                 seen |= 1 << slot
                 yield slot
