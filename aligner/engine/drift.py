@@ -105,7 +105,8 @@ class Drift:
         if pair.fixed_point:
             from aligner.engine.scales import scaled
 
-            pair = scaled(pair, self.reference.value(pair.name), self.options, binary=False)
+            expected = None if pair.grid else self.reference.value(pair.name)
+            pair = scaled(pair, expected, self.options, binary=False)
         return Check(pair, accumulated=accumulated(pair, self.reference.pairs.get(pair.name)))
 
     def _weigh(self, check: Check, before: Sequence[Check], gap: int, gain: float = 1.0) -> None:

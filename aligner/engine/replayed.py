@@ -241,8 +241,9 @@ class Replayed(Scene):
         """An earlier fault fed it integers of no known scale, or may have made its inner tensors saturate."""
         if any(feed.status != "ok" and feed.pair.scaling == "guessed" for feed in self.feeds(check)):
             return True
-        outgrown = fixed_point.outgrown(self.replay.segment(check.pair.name), self.replay.reference.value)
-        return check.pair.fixed_point and self.tainted(check) and any(outgrown)
+        if not (check.pair.fixed_point and self.tainted(check)):
+            return False
+        return any(fixed_point.outgrown(self.replay.segment(check.pair.name), self.replay.reference.value))
 
     def _beyond_judging(self, check: Check, segment: Segment) -> bool:
         """An earlier fault fed it NaN, or values that its format cannot hold."""

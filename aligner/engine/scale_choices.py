@@ -88,7 +88,7 @@ class Layer:
             return replace(bare, slot=slot, dtype=bare.tensor.dtype or (whole and slot.dtype) or bare.dtype)
         if not bare.fixed_point or not bare.fits:
             return bare
-        fit = partial(self._scaled, expected=self.expected)
+        fit = partial(self._scaled, expected=None if bare.grid else self.expected)
         pair = fit(bare)
         if pair.scaling == "guessed":
             # The next layer says whether another order is a fault, unless a map was flattened into it.
