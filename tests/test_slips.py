@@ -92,3 +92,41 @@ def test_slips_keep_the_shape_and_leave_the_array_alone(shape, written):
         assert y.shape == x.shape and not np.array_equal(x, y), slip.text
         assert np.isin(y, [0, *x.flat]).all()
         assert slip.sort != "order" or np.array_equal(np.sort(y, None), x.ravel()), slip.text
+
+
+def noisy(w):
+    return w * np.random.default_rng(0).normal(1, 0.3, w.shape).astype(w.dtype)
+
+
+def in_bytes(w):
+    step = np.abs(w).max() / 127
+    return np.rint(w / step) * step
+
+
+@pytest.mark.parametrize(
+    ("change", "cause", "words"),
+    [
+        (noisy, "weights.values", "Windows that are alike"),  # 48 outputs of a filter with 72 weights
+        (lambda w: w.clip(-0.12, 0.15), "weights.values", "a function of the model's"),
+        (in_bytes, "precision.quantised_weights", "8 bits, with one scale for each tensor"),
+    ],
+)
+def test_other_weights_are_named_from_fewer_outputs_than_a_filter_has_weights(tiny_ref, change, cause, words):
+    (finding,) = aligner.compare(tiny_ref, port(weights={"down": change}), budget=10).findings
+    assert (finding.layer, finding.cause, finding.confidence) == ("down", cause, "likely")
+    assert words in finding.message
+
+
+def test_scattered_values_that_an_earlier_tensor_left_are_recognised(tiny_ref):
+    stem = port()["stem"]
+    unwritten = np.random.default_rng(0).random(stem.shape) < 0.3
+    dumps = port(after={"b.bn": lambda y: np.where(unwritten, stem, y)})
+    (finding,) = aligner.compare(tiny_ref, dumps, budget=10).findings
+    assert finding.cause == "memory.unwritten" and "still hold stem" in finding.message
+
+
+def test_a_right_branch_with_something_else_added_is_a_wrong_shortcut(tiny_ref):
+    dumps = port()
+    other = np.random.default_rng(0).permuted(dumps["stem"], axis=3)
+    dumps = port(after={"block": lambda _: np.maximum(dumps["b.bn"] + other, 0)})
+    assert named(aligner.compare(tiny_ref, dumps, budget=10)) == [("block", "residual.source", "likely")]

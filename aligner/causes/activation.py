@@ -192,6 +192,14 @@ def other_softmax(site: Site) -> Iterator[Hypothesis]:
                 yield Hypothesis(edit, message, port=axis, reference=right, rule=f"{axis}, masked")
     edit = node.reading(0, lambda x: x * math.log(2))
     yield Hypothesis(edit, "The port's softmax is in base 2.", port=2, reference="e", rule="base")
+    edit = node.writing(lambda y: y / y.max(right, keepdims=True))
+    yield Hypothesis(
+        edit, "The port's softmax does not divide by the sum.", port="none", reference="sum", rule="sum"
+    )
+    edit = node.becoming("LogSoftmax", axis=right)
+    yield Hypothesis(
+        edit, "The port takes the softmax's logarithm.", port="log", reference="plain", rule="log"
+    )
     edit = node.computing(lambda _, x: np.exp(x) / np.exp(x).sum(right, keepdims=True))
     message = "The port's softmax overflows: it does not subtract the maximum."
     yield Hypothesis(edit, message, port="exp(x)", reference="exp(x - max)", rule="overflow")

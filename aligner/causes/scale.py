@@ -23,7 +23,7 @@ def constant_gain(site: Site) -> Iterator[Fitted]:
         edit = node.reading(0, lambda x: x * gain)
         return Hypothesis(edit, message, port=gain, reference=1.0, rare=True)
 
-    if node.op != INPUT and (
+    if node.op not in (INPUT, "Softmax") and (
         node.output == site.segment.target or node.op in ("BatchNormalization", "Add", *LINEAR)
     ):
         yield Fitted(on_output, [1.1])

@@ -53,9 +53,9 @@ class History:
             lead = "The first sample is right, and later ones are wrong. " if first_only else ""
             return replace(finding, message=lead + finding.message)
         differ = any(not math.isclose(min(e), max(e), rel_tol=0.01) for e in self.errors.values())
-        # An activation or a number format may go wrong only on some inputs; little else can.
+        # An activation, a number format or preprocessing may go wrong only on some inputs; little else can.
         by_chance = finding.confidence == "proved" or finding.cause.startswith(
-            ("activation", "precision", "input.sign")
+            ("activation", "precision", "input")
         )
         if first_only and (differ or self.absent_at_first or not by_chance):
             cause, lead = "memory.state", "The first sample is right, and later ones are wrong."

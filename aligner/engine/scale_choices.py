@@ -133,7 +133,8 @@ class Layer:
             cosine = measure(integers[inside], output[inside]).cosine if output.shape == integers.shape else 0
             if cosine < 0.9:
                 return math.inf
-            return math.sqrt(1 - cosine**2) * (1 + 2 * self._odd(self._scaled(bare, output)))
+            odd = self._odd(self._scaled(bare, output))
+            return math.sqrt(max(1 - cosine**2, 0)) * (1 + 2 * odd) + 0.1 * odd
 
         found = scene.diagnosis.guesses.nearest(evidence, distance, anew * scene.options.budget / 2)
         if not found:

@@ -13,6 +13,7 @@ from aligner.causes.patterns import (
     gains,
     inner,
     kernel,
+    likeness,
     matches,
     moves,
     operators,
@@ -47,6 +48,7 @@ _FITS: tuple[Callable[[View], Pattern | None], ...] = (
     gains.last_layer,
     gains.along_other_axes,
     sources.neighbours,
+    sources.left_in_the_buffer,
     overwritten.at_the_input,
     places.confined,
     values.by_argument,
@@ -61,12 +63,17 @@ _FITS: tuple[Callable[[View], Pattern | None], ...] = (
     kernel.folded_by_input,
     inner.gains,
     kernel.other_weights,
+    inner.weights,
+    inner.pools,
+    likeness.by_windows,
     places.first_only,
     operators.dense_start,
     operators.other_combination,
+    sources.other_shortcut,
     operators.other_input,
     operators.other_window,
     operators.other_arithmetic,
+    operators.dense_mismatch,
     moves.drifted,
     values.cancelled_variance,
     values.noise,
@@ -85,7 +92,7 @@ _SEQUENCE_FITS: tuple[Callable[[View], Pattern | None], ...] = (
     operators.other_arithmetic,
     values.cancelled_variance,
 )
-_SLOW = (inner.picture, inner.activation, inner.gains)
+_SLOW = (inner.picture, inner.activation, inner.gains, inner.weights, inner.pools)
 _OWN_MISTAKES = {
     "Mul": "scale.gate",
     "Add": "residual.combination",
@@ -201,14 +208,15 @@ def _at_the_source(evidence: Evidence) -> Evidence:
 
 def _within_reach(view: View, pattern: Pattern) -> Pattern:
     """A layer that has no constants cannot have them wrong, so the same shape of error is its own mistake."""
-    site = operators.only(view, _OWN_MISTAKES)
-    if not site or site.is_affine(site.node) or not pattern.mistake.cause.startswith(("norm.", "bias.")):
+    site, kind = operators.only(view, _OWN_MISTAKES), family(pattern.mistake.cause)
+    op = site.node.op if site and not site.is_affine(site.node) else ""
+    if kind == "scale" and view.evidence.segment and view.evidence.segment.nodes[-1].op == "Softmax":
+        op = "Softmax"  # whatever went before, its outputs would add up to 1
+    if not op or kind not in ("norm", "bias", "weights", *["scale"] * (op not in ("Mul", "Add"))):
         return pattern
-    mistake = replace(pattern.mistake, cause=_OWN_MISTAKES[site.node.op], advice="")
+    mistake = replace(pattern.mistake, cause=_OWN_MISTAKES[op], advice="")
     message = mistake.message.partition(": as when")[0].rstrip(".") + "."
-    return pattern._replace(
-        mistake=replace(mistake, message=message, fix=f"Check the port's {site.node.op}.")
-    )
+    return pattern._replace(mistake=replace(mistake, message=message, fix=f"Check the port's {op}."))
 
 
 def _for_the_input(evidence: Evidence, pattern: Pattern | None) -> Pattern:

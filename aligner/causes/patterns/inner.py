@@ -13,10 +13,10 @@ from aligner.causes.geometry import shifted
 from aligner.causes.inputs import NORMALISED
 from aligner.causes.patterns.descent import MOST_ENTRIES, SHORT, best_of, descend
 from aligner.causes.patterns.gains import Fit, layers, named
-from aligner.causes.patterns.view import Pattern, View, likely
+from aligner.causes.patterns.view import Pattern, View, likely, regress
 from aligner.causes.site import Site
 from aligner.judge.metrics import difference, rms
-from aligner.model.node import ACTIVATIONS, INPUT, POINTWISE, Node, always
+from aligner.model.node import ACTIVATIONS, INPUT, LINEAR, POINTWISE, Node, always
 from aligner.model.operators import per_channel, standard
 from aligner.model.segment import Segment
 from aligner.model.window import POOLS
@@ -43,6 +43,19 @@ def gains(view: View) -> Pattern | None:
     sites = list(layers(view)) if view.finite and not view.evidence.grid else []
     groups = [*([site] for site in sites), *[sites] * (1 < len(sites) <= SHORT)]
     return best_of(view, [partial(_gains, view, group) for group in groups])
+
+
+def weights(view: View) -> Pattern | None:
+    """Each weight of one layer is some function of the model's: clipped, cut off, or in another format."""
+    sites = _sites(view, LINEAR) if view.port.size >= 4 * _KNOTS else []
+    return best_of(view, [partial(_bent_weights, view, site) for site in sites if len(sites) <= SHORT])
+
+
+def pools(view: View) -> Pattern | None:
+    """A pool that gives some mix of what its window holds: the taps, their extremes and their median."""
+    return best_of(
+        view, [partial(_pool, view, site) for site in _sites(view, POOLS) if site.segment.nodes[1:]]
+    )
 
 
 def picture(view: View) -> Pattern | None:
@@ -88,6 +101,35 @@ def picture(view: View) -> Pattern | None:
     return pattern and pattern._replace(left=max(pattern.left, 0.01))
 
 
+def _sites(view: View, ops: Sequence[str]) -> list[Site]:
+    segment, graph = view.evidence.segment, view.evidence.graph
+    if not segment or not graph or not view.finite or view.evidence.grid:
+        return []
+    return [Site(node, segment, graph, view.evidence) for node in segment.nodes[::-1] if node.op in ops]
+
+
+def _pool(view: View, site: Site) -> Pattern | None:
+    y, window = site.y, site.window
+    ends = zip(window.before, np.maximum(window.trailing(y.shape[2:]), 0), strict=True)
+    padded = np.pad(site.x, [(0, 0), (0, 0), *ends], "edge")
+    taps = np.array([padded[:, :, *part] for _, part in window.taps()])
+    groups = np.array_split(taps, min(len(taps), 16))
+    terms = np.array([*(group.mean(0) for group in groups), taps.max(0), taps.min(0), np.median(taps, 0)])
+
+    def run(params: Array) -> Array:
+        return site.segment.run(
+            [site.node.writing(always(y + np.tensordot(params.astype(y.dtype), terms, 1)))]
+        )
+
+    found = descend(view, run, np.eye(len(terms)), apart=False) if view.port.size > 8 * len(terms) else None
+    message = f"The pool {site.node.name} combines its window by another rule."
+    mistake = likely(
+        "window.other", message, "Check the window's bounds, and how it is combined.", nodes=(site.node.name,)
+    )
+    pattern = found and view.matched(mistake, found[1], 0.5)
+    return pattern and pattern._replace(left=max(pattern.left, 0.03))
+
+
 def _curve(view: View, segment: Segment, nodes: tuple[Node, ...]) -> Pattern | None:
     x = np.concatenate([segment.values[node.inputs[0]].reshape(-1)[:20_000] for node in nodes])
     even = np.linspace(x.min(), x.max(), _KNOTS // 2)
@@ -112,6 +154,33 @@ def _curve(view: View, segment: Segment, nodes: tuple[Node, ...]) -> Pattern | N
     return view.matched(
         likely("activation.curve", message, fix, nodes=tuple(n.name for n in nodes)), found[1], 0.2
     )
+
+
+def _bent_weights(view: View, site: Site) -> Pattern | None:
+    layer = site.linear
+    if not layer or layer.weights.size < 4 * _KNOTS:
+        return None
+    held, size = layer.folded, rms(layer.folded)
+    shares = np.concatenate([[0, 0.01, 0.03], np.linspace(0.08, 0.92, _KNOTS - 6), [0.97, 0.99, 1]])
+    knots = np.unique(np.quantile(held.flat[:: held.size // 20_000 + 1], shares))
+
+    def run(params: Array) -> Array:
+        return site.segment.run(
+            layer.with_folded(always(held + size * np.interp(held, knots, params).astype(held.dtype)))
+        )
+
+    found = descend(view, run, np.eye(knots.size), apart=False)
+    if not found:
+        return None
+    straight = run(knots * float(regress(found[0] / found[2], (knots / found[2])[:, None])[0]))
+    if rms(difference(view.port, found[1])) > 0.6 * rms(difference(view.port, straight)):
+        return None  # a plain gain does as well
+    at = int(np.abs(found[0] / found[2]).argmax())
+    became = knots[at] + size * found[0][at]
+    message = f"Each weight is a function of the model's: {knots[at]:.3g} has become {became:.3g}."
+    fix = "Check the format in which the weights are written and read, and any clipping."
+    pattern = view.matched(likely("weights.values", message, fix, nodes=(site.node.name,)), found[1], 0.6)
+    return pattern and pattern._replace(left=max(pattern.left, 0.01))
 
 
 def _gains(view: View, sites: Sequence[Site]) -> Pattern | None:

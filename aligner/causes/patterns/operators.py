@@ -11,6 +11,7 @@ from aligner.causes.patterns.view import Pattern, View, likely, regress
 from aligner.causes.site import Site
 from aligner.judge.floor import signs
 from aligner.judge.metrics import measure, rms
+from aligner.model.folding import Linear
 from aligner.model.node import ACTIVATIONS, COPIES, INPUT, always
 from aligner.model.operators import ReplayError
 from aligner.model.window import POOLS
@@ -78,24 +79,23 @@ def other_window(view: View) -> Pattern | None:
 
 
 def other_arithmetic(view: View) -> Pattern | None:
-    """The segment is one norm or softmax, and each output still follows its own input."""
-    site = only(view, (*NORMS, "Softmax"))
+    """The segment is one norm or activation, and each output still follows its own input."""
+    site = only(view, (*NORMS, *ACTIVATIONS, "Softmax"))
     if not site or view.port.size < 8:
         return None
     port, expected = (side - side.mean() for side in (view.port, view.expected))
     if measure(port, expected).cosine < 0.4 and not (site.node.op == "Softmax" and view.port.min() >= 0):
         return None
-    cause, what = ("activation.softmax", "softmax") if site.node.op == "Softmax" else ("norm.other", "norm")
+    cause = "norm.other" if site.node.op in NORMS else "activation.curve"
+    cause, what = "activation.softmax" if site.node.op == "Softmax" else cause, site.node.op
     message = f"Each output follows its own input, but not by the model's {what}."
-    return Pattern(
-        likely(cause, message, f"Check the {what}'s formula, and the axes of its sums."), 0.58, None, False
-    )
+    return Pattern(likely(cause, message, "Check its formula, and the axes of any sums."), 0.58, None, False)
 
 
 def dense_start(view: View) -> Pattern | None:
     """A dense layer shows little: which outputs are right, and whether the products still are."""
-    site = only(view, ("Gemm", "MatMul", "Conv"), ("BatchNormalization",))
-    if not site or not site.linear or view.z.size != site.linear.gain.size or view.live.sum() < 6:
+    layer = _dense(view)
+    if not layer or view.live.sum() < 6:
         return None
     wrong, live = view.evidence.wrong.reshape(-1), view.live.reshape(-1)
     if live[0] and not wrong[0] and wrong[1:][live[1:]].all() and view.expected.flat[0]:
@@ -105,7 +105,7 @@ def dense_start(view: View) -> Pattern | None:
         return Pattern(
             likely("weights.values", message, "Check how the weights are indexed."), 0.3, None, False
         )
-    bias = np.broadcast_to(site.linear.bias.reshape(-1), live.shape)[live]
+    bias = np.broadcast_to(layer.bias.reshape(-1), live.shape)[live]
     products, error = view.z.reshape(-1)[live] - bias, view.error.reshape(-1)[live]
     # Without the model's bias, what is left of the port's output is nearer to the products.
     if (
@@ -118,6 +118,27 @@ def dense_start(view: View) -> Pattern | None:
             likely("bias.values", message, "Check how the bias is loaded and indexed."), 0.4, None, False
         )
     return None
+
+
+def dense_mismatch(view: View) -> Pattern | None:
+    """Sums of the usual size that are all wrong. Inputs in another order would look just the same."""
+    layer, live = _dense(view), view.live.reshape(-1)
+    if not layer or live.sum() < 4 or view.evidence.wrong.reshape(-1)[live].mean() < 0.9:
+        return None
+    products = view.z.reshape(-1) - layer.bias.reshape(-1)
+    sums = (products + view.error.reshape(-1))[live]
+    if not 0.2 < rms(sums) / (rms(products) or 1) < 5 or measure(sums, products[live]).cosine > 0.9:
+        return None
+    message = "The sums have the usual size and other values: the weights do not line up with the inputs."
+    fix = "Check the order of the weights, and that of the inputs."
+    advice = "Tap the weights as the port loaded them, to tell which."
+    return Pattern(likely("weights.values", message, fix, advice), 0.59, None, False)
+
+
+def _dense(view: View) -> Linear | None:
+    """The segment's one layer, if it makes one value of each filter."""
+    site = only(view, ("Gemm", "MatMul", "Conv"), ("BatchNormalization",))
+    return site.linear if site and site.linear and view.z.size == site.linear.gain.size else None
 
 
 def other_input(view: View) -> Pattern | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from aligner.causes.patterns import likeness
 from aligner.causes.patterns.view import Pattern, View, likely, spans
 from aligner.causes.site import Site
 from aligner.judge.evidence import Evidence
@@ -22,14 +23,15 @@ def confined(view: View) -> Pattern | None:
     evidence, size = view.evidence, np.abs(view.evidence.error)
     if size.size < 8 or not view.finite or size.max() < 4 * evidence.floor.absolute:
         return None
+    computed = likeness.source(view) == "window"  # then nothing is left unwritten, or overwritten
     # A later global pool spreads a little of the error everywhere.
     major = size > 0.05 * np.sort(size, axis=None)[-4]
     faint = rms(np.where(major, 0, size)) < 0.15 * rms(size) and major.sum() < 0.8 * evidence.wrong.sum()
     for wrong, left in ((evidence.wrong, 0.02), (major, 0.16))[: 1 + faint]:
-        if wrong.any() and (mistake := _stretch(view, wrong) or _border(view, wrong)):
+        if wrong.any() and (mistake := (None if computed else _stretch(view, wrong)) or _border(view, wrong)):
             return Pattern(mistake, left, None, complete=False)
     wrong = evidence.wrong
-    mistake = _lines(view, wrong)
+    mistake = None if computed else _lines(view, wrong)
     if not mistake and wrong.sum() >= 16 and view.z[wrong].max() <= 0 and (view.z > 0).mean() > 0.1:
         mistake = likely("activation.negative", "Only values below zero are wrong.", "Check the activation.")
     if (
@@ -74,15 +76,17 @@ def first_only(view: View) -> Pattern | None:
         for node in nodes
         if segment and graph and node.op in WINDOWED
     ]
-    in_place = not sites or any(
+    in_place = not segment or any(
         site.x.shape == site.y.shape and max(site.window.kernel) > 1 for site in sites
     )
     filters = any(node.op in LINEAR for node in nodes)
     moved = "memory.aliasing" if in_place else "layout.stride"
+    resizes = not filters and any(node.op == "Resize" for node in nodes)
+    misread = likeness.source(view) in ("around", "elsewhere")
     causes = {
-        "row": moved,
-        "channel": "weights.values" if filters else moved,
-        "position": "window.other" if sites and not filters else moved,
+        "row": "window.other" if resizes else moved,
+        "channel": "layout.stride" if misread else "weights.values" if filters else moved,
+        "position": "window.other" if resizes or (sites and not filters) else moved,
     }
     parts: tuple[Any, ...] = np.s_[:, :, 0], np.s_[:, 0], np.s_[:, :, *(0,) * (wrong.ndim - 2)]
     for (what, cause), part in zip(causes.items(), parts, strict=True):

@@ -2,9 +2,13 @@
 
 import numpy as np
 
+from aligner.causes.buffers import LEFTOVERS, as_buffer, leftovers, tenants
 from aligner.causes.geometry import shifted
+from aligner.causes.patterns.gains import layers
 from aligner.causes.patterns.view import Pattern, View, likely, regress
+from aligner.causes.site import Site
 from aligner.judge.metrics import rms
+from aligner.model.node import LINEAR
 
 
 def earlier_tensors(view: View) -> Pattern | None:
@@ -49,6 +53,53 @@ def earlier_tensors(view: View) -> Pattern | None:
     else:
         cause, fix = "residual.mix", "Check what is added at the end of this block."
     return view.fitted(likely(cause, f"out = expected {terms}.", fix), np.asarray(change))
+
+
+def left_in_the_buffer(view: View) -> Pattern | None:
+    """Wherever the port is wrong, it has what an earlier tensor left at that place: alone, or added."""
+    evidence, wrong = view.evidence, view.evidence.wrong
+    if not evidence.segment or not evidence.graph or not view.finite:
+        return None
+    site = Site(evidence.segment.nodes[-1], evidence.segment, evidence.graph, evidence)
+    loads = {tensor.label: tensor.load for tensor in tenants(site, 4)}
+    layer = next((other for other in layers(view) if other.end is site.node), site)
+    for label, load in [*loads.items(), *((LEFTOVERS, load) for load in leftovers(layer, view.z.size))]:
+        held = as_buffer(site, load, view.z)
+        ways = (
+            ("memory.unwritten", "are never written, and still hold", view.activate(held)),
+            ("memory.unwritten", "are never written, and still hold", held),
+            ("memory.uncleared", "are summed into a buffer that still holds", view.activate(view.z + held)),
+        )
+        for cause, what, output in ways:
+            alike = wrong & ~evidence.floor.wrong(view.port, output)
+            if alike.sum() > 0.9 * wrong.sum() and np.unique(view.port[alike]).size >= 4:
+                message = f"{wrong.sum():,} of {wrong.size:,} values {what} {label}."
+                fix = "Check that this layer clears and writes all of its buffer before it is read."
+                return Pattern(likely(cause, message, fix), 0.01, None, complete=False)
+    return None
+
+
+def other_shortcut(view: View) -> Pattern | None:
+    """The branch is in the port's sum as it should be, and what is added to it is not the shortcut."""
+    segment, graph, live = view.evidence.segment, view.evidence.graph, view.live
+    name = view.activation.inputs[0] if view.activation else view.evidence.name
+    add = segment.producer.get(name) if segment else None
+    place = graph.skip_of(add) if graph and add else None
+    if not segment or not add or place is None or live.sum() < 40 or not view.finite:
+        return None
+    skip, branch = (np.broadcast_to(segment.values[add.inputs[n]], view.z.shape) for n in (place, 1 - place))
+    added = (view.z + view.error - branch)[live]
+    features = np.column_stack([branch[live], skip[live], np.ones(added.size)])
+    of_branch, of_skip, _ = regress(added, features)
+    alone = not any(node.op in LINEAR for node in segment.nodes)
+    rectified = (
+        skip.min() >= 0 and added.min() > -view.evidence.floor.absolute and (branch[live] > 0).sum() > 30
+    )
+    if not (alone or rectified or (abs(of_branch) < 0.15 and of_skip < 0.6)):
+        return None
+    message = "The branch is right, but what the port adds to it is not the shortcut."
+    mistake = likely("residual.source", message, "Check which buffer is added, and how it is indexed.")
+    return Pattern(mistake, 0.42, None, complete=False)
 
 
 def neighbours(view: View) -> Pattern | None:

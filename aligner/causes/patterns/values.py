@@ -101,7 +101,11 @@ def short_mantissa(port: Array, error: float, precision: Precision) -> Mistake |
         return None
     used = int(np.bitwise_or.reduce(np.ascontiguousarray(port).view(np.uint32), axis=None)) | 1 << 23
     bits = 24 - (used & -used).bit_length()
-    if bits > 18 or not 2.0 ** -(bits + 4) < error <= 2.0**-bits or precision.unit > 2.0 ** -(bits + 1):
+    if (
+        not 2 <= bits <= 18
+        or not 2.0 ** -(bits + 4) < error <= 2.0**-bits
+        or precision.unit > 2.0 ** -(bits + 1)
+    ):
         return None
     message = f"The port keeps {bits} bits of each mantissa; float32 has 23."
     fix = "Keep this tensor in float32, or accept the cause."
@@ -196,7 +200,7 @@ def by_argument(view: View) -> Pattern | None:
         return None  # a slight gain shows first in the largest values
     message = f"Only values from {low:.3g} to {high:.3g} before the activation are wrong, and all of those."
     return Pattern(
-        likely("activation.curve", message, "Check the activation in that range."), 0.08, None, False
+        likely("activation.curve", message, "Check the activation in that range."), 0.015, None, False
     )
 
 

@@ -4,9 +4,10 @@
 any of which a port may use in place of the right one.
 """
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from aligner.trace.tensor import Array, Shape
 
 Sort = Literal["order", "stride", "shift", "repeat", "drop", "sum", "sign", "curve", "digits"]
 Nouns = Sequence[str | None]
+_LONGEST = 1 << 16  # values; the table of indices is kept
 
 
 class Slip(NamedTuple):
@@ -36,6 +38,18 @@ def of_indices(shape: Shape, nouns: Nouns, sizes: Shape = (), blank: float = 0) 
     for axis, (size, noun) in enumerate(zip(shape, nouns, strict=True)):
         for sort, text, index, rare in _indices(size, sizes) if noun and size > 1 else ():
             yield Slip(sort, text.format(noun), partial(_taken, axis, index, blank), axis, rare)
+
+
+def of_buffer(
+    size: int, flat: Rewrite, shaped: Callable[[Array, Shape], Array], blank: float = 0
+) -> Iterator[Slip]:
+    """Slips of one index that runs over the whole array, as it lies in memory."""
+
+    def through(rewrite: Rewrite, x: Array) -> Array:
+        return shaped(rewrite(flat(x)), x.shape)
+
+    for one in of_indices((size,), ["value"], blank=blank) if size <= _LONGEST else ():
+        yield one._replace(rewrite=partial(through, one.rewrite), axis=1, rare=True)
 
 
 def of_strides(
@@ -69,6 +83,23 @@ def of_strides(
             yield Slip("stride", text, partial(misplaced, strides), order[place], rare=True)
 
 
+def of_orders(shape: Shape, nouns: Nouns) -> Iterator[Slip]:
+    """The array lies with its axes in one order, and is used in another."""
+
+    def laid(order: Shape, x: Array) -> Array:
+        return x.transpose(order).reshape(shape)
+
+    def taken(order: Shape, x: Array) -> Array:
+        return x.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
+
+    axes = [axis for axis, noun in enumerate(nouns) if noun and shape[axis] > 1]
+    for moved in list(itertools.permutations(axes))[1:]:
+        order = (*(axis for axis in range(len(shape)) if axis not in axes), *moved)
+        names = ", then ".join(f"{nouns[axis]}s" for axis in moved)
+        yield Slip("order", f"its values stored by {names}", partial(laid, order), moved[0], rare=True)
+        yield Slip("order", f"its values taken by {names}", partial(taken, order), moved[0], rare=True)
+
+
 def of_values() -> Iterator[Slip]:
     yield Slip("sign", "the sign reversed", np.negative)
     yield Slip("curve", "the sign dropped", np.abs)
@@ -98,7 +129,7 @@ def _strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-@cache
+@lru_cache(maxsize=64)
 def _indices(size: int, sizes: Shape) -> list[tuple[Sort, str, Array, bool]]:
     """Where each place takes its value from, with -1 for nowhere; and whether the slip is rare."""
     at, half = np.arange(size), size // 2
@@ -118,8 +149,13 @@ def _indices(size: int, sizes: Shape) -> list[tuple[Sort, str, Array, bool]]:
         ("shift", "each {} taken from the next one, and the last from the first", np.roll(at, -1)),
         ("shift", "each {} taken from the one before, and the first from the last", np.roll(at, 1)),
         ("repeat", "each of its first {}s twice", at // 2),
+        ("stride", "a step of two from each {} to the next", 2 * at % size),
+        ("drop", "only its odd {}s", np.where(at % 2, at, -1)),
+        ("drop", "its first and last {} left out", np.where(at % (size - 1), at, -1)),
         ("repeat", "each even {} in place of the odd one after it", at & ~1),
     ]
+    for n in (2, -2, 3, -3, 4, -4) if size > 4 else ():
+        rare.append(("order", f"its {{}}s rotated by {n}", np.roll(at, n)))
     for n in (n for few in (2, 3, 4, 8) if size % few == 0 for n in (few, size // few)):
         rare.append(("order", f"its {{}}s interleaved in {n} groups", at.reshape(n, -1).T.ravel()))
     for n in (2, 4, 8):
@@ -127,7 +163,7 @@ def _indices(size: int, sizes: Shape) -> list[tuple[Sort, str, Array, bool]]:
             ("order", f"its {{}}s reversed in runs of {n}", np.where(at < size - size % n, at ^ (n - 1), at))
         )
         rare.append(("drop", f"the last of every {n} {{}}s left out", np.where(at % n < n - 1, at, -1)))
-    for n in filter(None, (half, size // 3, size // 4, *sizes)):
+    for n in filter(None, (half, size // 3, size // 4, 3 * size // 4, *sizes)):
         rare.append(("drop", f"only its first {n} {{}}s", np.where(at < n, at, -1)))
     for n in filter(None, (half, size // 3, size // 4, 4, 8, 16, 64, 256, *sizes)):
         rare.append(("repeat", f"its first {n} {{}}s over and over", at % n))

@@ -11,8 +11,8 @@ from aligner.causes.catalogue import Fitted, Hypothesis, slip
 from aligner.causes.norm import NORMS
 from aligner.causes.site import Site
 from aligner.causes.slips import arrays
-from aligner.model.node import LINEAR, RECURRENT, Node, always
-from aligner.model.operators import epsilon
+from aligner.model.node import ACTIVATIONS, LINEAR, RECURRENT, Node, always
+from aligner.model.operators import epsilon, per_channel, standard
 from aligner.trace.tensor import Array, Shape
 
 _LOADER_FIX = "Check how this layer's constants are exported, and how they are indexed."
@@ -47,6 +47,7 @@ def weights(site: Site) -> Iterator[Hypothesis]:
     nouns = [*("output channel", "input channel")[:: -1 if layer.out_axis else 1]]
     nouns += ["kernel row", "kernel column"][4 - len(shape) :]
     slips = [*arrays.of_values(), *arrays.of_indices(shape, nouns), *_interleavings(shape, layer.out_axis)]
+    slips += [*arrays.of_buffer(layer.weights.size, np.ravel, np.reshape)]
     for written in (False, True):
         slips += arrays.of_strides(shape, nouns, range(len(shape)), tuple({*shape} - {1}), written)
     for one in sorted(slips, key=lambda one: one.rare):
@@ -68,6 +69,44 @@ def _interleavings(shape: Shape, out_axis: int) -> Iterator[arrays.Slip]:
     for count, packed in itertools.product((4, 8, 2), (False, True)) if not out_axis else ():
         text = f"its filters {'interleaved' if packed else 'taken as interleaved'} {count} at a time"
         yield arrays.Slip("order", text, partial(mixed, count, packed), rare=True)
+
+
+@slip("precision.quantised_weights", LINEAR, "Keep this layer's weights in float, or accept the cause.")
+def quantised_weights(site: Site) -> Iterator[Hypothesis]:
+    layer = site.linear
+    if not layer or not site.evidence.slight or site.evidence.grid:
+        return
+
+    def rounded(bits: int, axes: Shape | None, weights: Array) -> Array:
+        step = np.abs(weights).max(axes, keepdims=True) / (2 ** (bits - 1) - 1) + 1e-30
+        return np.asarray(np.rint(weights / step) * step, weights.dtype)
+
+    others = tuple(axis for axis in range(layer.weights.ndim) if axis != layer.out_axis)
+    for bits, (scope, axes) in itertools.product((8, 4), {"tensor": None, "channel": others}.items()):
+        what = f"{bits} bits, with one scale for each {scope}"
+        rewrite = partial(rounded, bits, axes)
+        for edit in (layer.with_folded(rewrite), site.node.reading(1, rewrite))[: 1 + bool(layer.norm)]:
+            yield Hypothesis(
+                edit, f"The port's weights have {what}.", port=what, reference="float", rule=what
+            )
+
+
+@slip("bias.late", LINEAR, "Add the bias, and then apply the activation.")
+def bias_after_the_activation(site: Site) -> Iterator[Hypothesis]:
+    if (layer := site.linear) and layer.bias.size > 1 and site.end is not site.biased:
+        bias = layer.bias if site.node.op == "MatMul" else per_channel(layer.bias, site.y)
+        edits = [*layer.with_folded(bias=np.zeros_like), site.end.writing(partial(np.add, bias))]
+        yield Hypothesis(edits, "The port adds the bias after the activation.", port="after", rule="after")
+
+
+@slip("activation.early", ("BatchNormalization",), "Apply the norm, and then the activation.")
+def norm_after_the_activation(site: Site) -> Iterator[Hypothesis]:
+    if (after := site.next(site.node)) and after.op in ACTIVATIONS:
+        rest = [site.segment.values.get(name) for name in after.inputs[1:]]
+        edits = [site.node.reading(0, lambda x: standard(after, x, *rest)), after.becoming("Identity")]
+        yield Hypothesis(
+            edits, "The port applies the activation before the norm.", port="before", rule="early"
+        )
 
 
 @slip("weights.other_layer", LINEAR, "Point each layer at its own weights.")

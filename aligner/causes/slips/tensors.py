@@ -43,6 +43,8 @@ def slips_of(site: Site, x: Array, blank: float = 0) -> list[arrays.Slip]:
     nouns = _nouns(site, x)
     return [
         *arrays.of_indices(x.shape, nouns, site.sizes, blank),
+        *arrays.of_orders(x.shape, nouns),
+        *arrays.of_buffer(x.size, site.evidence.to_memory, site.evidence.from_memory, blank),
         *arrays.running(x.shape, nouns),
         *arrays.of_values(),
     ]
@@ -63,7 +65,8 @@ def _placed(site: Site) -> dict[str, list[tuple[Node | None, arrays.Slip]]]:
     placed: dict[str, list[tuple[Node | None, arrays.Slip]]] = defaultdict(list)
     fed = node.inputs[0] not in site.segment.producer or len(site.segment.readers(node.inputs[0])) > 1
     fed = fed or site.segment.producer[node.inputs[0]].op in (*COPIES, "Mul")
-    for one in (*slips_of(site, site.x), *strides_of(site, site.x)) if node.op in _LAYERS else ():
+    reads = node.op in _LAYERS or (node.op in COPIES and site.x.ndim > site.y.ndim)
+    for one in (*slips_of(site, site.x), *strides_of(site, site.x)) if reads else ():
         sort = _sort_of(site, one, read=True)
         if fed or sort in ("window", "stride"):
             placed[sort].append((None, one))

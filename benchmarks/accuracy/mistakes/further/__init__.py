@@ -1,5 +1,5 @@
-"""Further unlisted kinds, written without sight of the diagnosis."""
+"""Further unlisted kinds, for which no hypothesis was written."""
 
-from . import arithmetic, buffers, constants, windows
+from . import arithmetic, buffers, constants, exports, formulas, hardware, pixels, windows
 
-__all__ = ["arithmetic", "buffers", "constants", "windows"]
+__all__ = ["arithmetic", "buffers", "constants", "exports", "formulas", "hardware", "pixels", "windows"]
