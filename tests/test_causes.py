@@ -266,3 +266,40 @@ def test_a_layer_without_that_operator_does_not_get_the_cause_of_the_others(tiny
     flipped = dict.fromkeys(tiny.CONVS, lambda w: w[:, :, ::-1, ::-1])
     last = aligner.compare(tiny_ref, port(weights=flipped, after={"logits": scrambled})).findings[-1]
     assert last.layer == "logits" and last.cause != "weights.flipped"
+
+
+def damaged(values):
+    values = values.copy()
+    values.flat[5:400:10] += 1
+    return values
+
+
+@pytest.mark.parametrize("store", [None, np.float16])
+@pytest.mark.parametrize("spoilt", [["input"], ["stem"], ["a"], ["a", "b.bn"], ["pool"]])
+def test_a_dump_that_the_next_layer_never_read_is_blamed_alone(tiny_ref, spoilt, store):
+    dumps = port(store=store)
+    dumps |= {name: damaged(dumps[name]).astype(store or "f4").astype("f4") for name in spoilt}
+    report = aligner.compare(tiny_ref, dumps)
+    assert named(report) == [(name, "dump.unread", "likely") for name in spoilt]
+    assert aligner.compare(tiny_ref, dumps, accept="dump.unread").verdict == "aligned"
+
+
+def test_an_unread_dump_hides_no_fault_before_or_after_it(tiny_ref):
+    dumps = port(eps={"stem": 1e-3, "down": 1e-3})
+    assert named(aligner.compare(tiny_ref, dumps | {"a": damaged(dumps["a"])})) == [
+        ("stem", "norm.eps", "proved"),
+        ("a", "dump.unread", "likely"),
+        ("down", "norm.eps", "proved"),
+    ]
+
+
+def test_a_dump_that_is_damaged_in_one_run_proves_no_stale_input(tiny_ref, tmp_path):
+    tiny.write_raw(tmp_path / "0", port())
+    tiny.write_raw(tmp_path / "1", port() | {"a": damaged(port()["a"])})
+    assert named(aligner.compare(tiny_ref, tmp_path)) == [("a", "dump.unread", "likely")]
+
+
+def test_dumps_taken_at_the_end_from_shared_buffers_are_no_faults_of_the_port(tiny_ref):
+    dumps = port()
+    report = aligner.compare(tiny_ref, dumps | {"a": dumps["block"][:, ::-1], "stem": dumps["b.bn"][:, ::-1]})
+    assert {finding.cause for finding in report.findings} == {"dump.unread"}

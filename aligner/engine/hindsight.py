@@ -63,19 +63,33 @@ def by_analogy(scene: Scene, checks: Sequence[Check]) -> None:
     having = [(check, finding) for check, finding in faulty if finding.cause == cause]
     places = {name for _, finding in having for name in finding.nodes}
     ops = {node.op for node in graph.nodes if node.name in places}
+    shared = Mistake(
+        cause=cause,
+        confidence="likely",
+        message=f"Not shown here, but {count} other layers have this mistake.",
+        fix=having[0][1].fix,
+        advice=f"Mend {having[0][1].layer} first, and compare again.",
+    )
+
+    def has_the_operator(check: Check) -> bool:
+        return any(node.op in ops for node in graph.between(scene.replay.placed, check.pair.name))
+
+    for check in checks:
+        excused = check.pair.fixed_point and check.explanation and check.status == "inherited"
+        if (
+            excused
+            and check.judgement
+            and check.error > 2 * check.judgement.tolerance
+            and has_the_operator(check)
+        ):
+            check.blame([shared], scene.options, complete=False)
     for check, old in faulty:
         assert check.explanation
         reproduced = check.explanation.output is not None and check.pair.count >= _FEW
         reproduced = reproduced or bool(check.explanation.shown)
         if reproduced or any(family(mistake.cause) == family(cause) for mistake in (old, *old.also)):
             continue
-        if any(node.op in ops for node in graph.between(scene.replay.placed, check.pair.name)):
-            mistake = Mistake(
-                cause=cause,
-                confidence="likely",
-                message=f"Not shown here, but {count} other layers have this mistake. {old.message}",
-                fix=having[0][1].fix,
-                advice=f"Mend {having[0][1].layer} first, and compare again.",
-                alternatives=(Alternative(cause=old.cause, message=old.message),) * (old.cause != "unknown"),
-            )
+        if has_the_operator(check):
+            rivals = (Alternative(cause=old.cause, message=old.message),) * (old.cause != "unknown")
+            mistake = structs.replace(shared, message=f"{shared.message} {old.message}", alternatives=rivals)
             check.blame([mistake], scene.options, complete=False)

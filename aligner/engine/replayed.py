@@ -19,6 +19,7 @@ from aligner.engine.reference_check import reference_mistake
 from aligner.engine.scaling import with_scales
 from aligner.engine.scene import Scene
 from aligner.engine.survey import describe, outvoted, reread, survey
+from aligner.engine.unread import unread
 from aligner.judge.conversions import curing, most_by_rounding, without_subnormal_weights
 from aligner.judge.evidence import Evidence
 from aligner.judge.floor import Judgement
@@ -127,6 +128,9 @@ class Replayed(Scene):
                 self.blame(check, segment, known)
             else:
                 raise ReplayError("a replay does not reproduce the reference")
+        elif mistake := unread(self, check):
+            check.blame([mistake], self.options, complete=True)
+            self.replay = self.replay.moved(check.pair, None)
         else:
             self._explain(check, segment)
 

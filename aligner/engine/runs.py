@@ -48,6 +48,8 @@ class History:
         finding = self.finding
         if finding is None:
             return None
+        if finding.cause == "dump.unread":
+            return finding
         first_only = self.right == [0]
         if finding.cause.startswith(("memory.", "recurrent.state")) and finding.confidence == "proved":
             lead = "The first sample is right, and later ones are wrong. " if first_only else ""
