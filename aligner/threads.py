@@ -3,8 +3,9 @@
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -28,6 +29,13 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
         yield result
         if spent - slowest > _QUICK * (count + 4):
             yield from _on_threads(function, items)
+
+
+def in_batches(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    """`map` on threads from the start, with few hand-overs, for many items that let go of the lock."""
+    size = min(len(items) // (8 * WORKERS) + 1, 16)
+    batches = (items[start : start + size] for start in range(0, len(items), size))
+    return chain.from_iterable(_on_threads(lambda batch: [*map(function, batch)], batches))
 
 
 def _on_threads(function: Callable[[T], R], items: Iterator[T]) -> Iterator[R]:

@@ -284,7 +284,7 @@ def _edits(hypotheses: Sequence[Hypothesis]) -> list[Node]:
 
 def _norm(flat: Array) -> float:
     with np.errstate(all="ignore"):
-        total = float(flat @ flat)
+        total = float(flat.dot(flat))
         if not 1e-25 < total < math.inf:
             wide = flat.astype(np.float64)
             total = float(wide @ wide)

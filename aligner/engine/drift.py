@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -15,18 +16,18 @@ from aligner.engine.diagnosis import Diagnosis
 from aligner.engine.practice import Practice, stray
 from aligner.engine.reference import Reference
 from aligner.judge.blur import Blur
-from aligner.judge.evidence import Earlier, Evidence
 from aligner.judge.floor import MEANINGLESS, PEAK, Floor, Judgement
 from aligner.judge.metrics import measure, rms
 from aligner.judge.precision import BFLOAT16, FLOAT16, FLOAT32, PRECISIONS, Precision, coarsest, precision_of
 from aligner.model.node import INPUT, RECURRENT
 from aligner.pairing.pair import Pair
 from aligner.result import Metrics, Mistake, Note
-from aligner.threads import in_parallel
+from aligner.threads import in_batches, in_parallel
 
 _GROWTH = 10
 """By how much one correct layer may magnify the error that it is handed."""
 _FED_BACK = 8  # steps
+_LONG = 1 << 17  # values in the usual tensor, from which threads pay
 _GLANCE = 1 << 16  # values that show a tensor's format
 _MOST_EXPLAINED = 1 << 23  # values; fitting patterns takes several copies of a tensor
 
@@ -38,18 +39,21 @@ class Drift:
         self.practice = Practice()
 
     def run(self, pairs: Sequence[Pair], ordered: bool) -> list[Check]:
-        checks: list[Check] = []
-        for check in in_parallel(
-            self._survey, [p for p in pairs if self.options.selects((p.tensor.name, p.name))]
-        ):
-            self.diagnosis.progress("Comparing", len(checks), len(pairs))
-            checks.append(check)
+        selected = [pair for pair in pairs if self.options.selects((pair.tensor.name, pair.name))]
+        large = sum(pair.count for pair in selected) > _LONG * len(selected)
+        surveyed: Iterable[Check] = (in_batches if large else in_parallel)(self._survey, selected)
         if not ordered:  # errors grow along a network, so the smallest that is too large is the best guess
-            checks.sort(key=lambda check: check.accumulated.rel_l2 if check.accumulated else math.inf)
+            surveyed = sorted(
+                surveyed, key=lambda check: check.accumulated.rel_l2 if check.accumulated else math.inf
+            )
+        checks: list[Check] = []
         position = {name: index for index, name in enumerate(self.reference.slots)}
         before: list[Check] = []
         diverged = False
-        for check, following in zip(checks, [*checks[1:], None], strict=False):
+        for check, following in pairwise(chain(surveyed, [None])):
+            assert check
+            self.diagnosis.progress("Comparing", len(checks), len(selected))
+            checks.append(check)
             last = position[before[-1].pair.name] if before else -1
             gap = position[check.pair.name] - last if ordered else 3
             check.feeds = tuple(earlier.pair.name for earlier in before[-1:])
@@ -149,6 +153,8 @@ class Drift:
         return min([check.accumulated.rel_l2, *errors]) < max(0.01, _GROWTH * handed)
 
     def _explain(self, check: Check, theirs: Pair, before: Sequence[Check], gap: int) -> None:
+        from aligner.judge.evidence import Earlier, Evidence
+
         assert check.judgement
         pair = check.pair
         earlier = [

@@ -64,19 +64,19 @@ def rms(values: Array) -> float:
     """Over the finite values."""
     flat = values.reshape(-1)
     with np.errstate(all="ignore"):
-        total = float(flat @ flat) if flat.dtype.kind == "f" else math.nan
+        total = float(flat.dot(flat)) if flat.dtype.kind == "f" else math.nan
         if not 1e-25 < total < math.inf:
             flat = flat[np.isfinite(flat)].astype(np.float64)
-            total = float(flat @ flat)
+            total = float(flat.dot(flat))
     return math.sqrt(total / max(values.size, 1))
 
 
 def _block(p: Array, r: Array, buffer: Array) -> tuple[Array, tuple[float, float, float]]:
     if p.dtype.kind == r.dtype.kind == "f" and p.itemsize <= 4 and r.itemsize == 4:
         e = np.subtract(p, r, out=buffer)
-        ee, rr = float(e @ e), float(r @ r)
+        ee, rr = float(e.dot(e)), float(r.dot(r))
         if ee < math.inf and 1e-15 < rr < math.inf:  # else float32 squares overflow or vanish
-            return e, (ee, rr, float(e @ r))
+            return e, (ee, rr, float(e.dot(r)))
     r = r.astype(np.float64)
     e = difference(p, r)
     r = np.where(np.isfinite(r), r, 0)
