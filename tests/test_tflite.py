@@ -145,6 +145,21 @@ def half_weights(m):
     m.operator("CONV_2D", inputs, m.y(1, 6, 8, 5), "Conv2D", **strides(1, 1, VALID))
 
 
+def inverse_root(m):
+    positive = m.tensor(MAP, m.dtype, m.scale, m.zero)
+    m.operator(
+        "MAXIMUM",
+        [
+            m.x(),
+            m.constant(
+                np.rint(0.25 / m.scale) + m.zero if m.scale else 0.25, m.dtype, scale=m.scale, zero=m.zero
+            ),
+        ],
+        [positive],
+    )
+    m.operator("RSQRT", [positive], m.y())
+
+
 def there_and_back(m):
     coarse, fine = m.tensor(MAP, "int8", 0.05, 3), m.tensor(MAP, "uint8", 0.02, 100)
     m.operator("QUANTIZE", [m.x()], [coarse])
@@ -221,12 +236,20 @@ OPERATORS = {
         kind.lower(): lambda m, kind=kind: m.operator(kind, [m.x()], m.y(wider=0.9))
         for kind in ("RELU", "RELU6", "RELU_N1_TO_1", "HARD_SWISH")
     },
+    "square": lambda m: m.operator("SQUARE", [m.x()], m.y()),
+    "squared difference": lambda m: m.operator("SQUARED_DIFFERENCE", [m.x(), m.x(1, 6, 8, 1)], m.y(wider=9)),
+    "inverse root": inverse_root,
     "float16 weights": half_weights,
     "quantise": there_and_back,
 }
 NO_KERNEL = {
-    *((name, dtype) for name in ("float16 weights", "quantise") for dtype in ("int8", "uint8", "int16")),
+    *(
+        (name, dtype)
+        for name in ("float16 weights", "quantise", "square")
+        for dtype in ("int8", "uint8", "int16")
+    ),
     *((name, "int16") for name in ("depth to space", "space to depth", "relu_n1_to_1", "hard_swish")),
+    *((name, dtype) for name in ("squared difference", "inverse root") for dtype in ("uint8", "int16")),
     ("matmul", "uint8"),
 }
 
@@ -363,3 +386,47 @@ def test_reading_a_graph_loads_no_runtime(tiny):
         "print([m for m in ('onnx', 'onnxruntime', 'ai_edge_litert.interpreter') if m in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tiny], text=True).strip() == "[]"
+
+
+def outputs_by_number(path, x, folder):
+    """Each operator's output from LiteRT's optimised kernels, as headerless files."""
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    kernels = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    interpreter = Interpreter(
+        str(path), experimental_op_resolver_type=kernels, experimental_preserve_all_tensors=True
+    )
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x)
+    interpreter.invoke()
+    folder.mkdir()
+    for op in interpreter._get_ops_details():
+        interpreter.get_tensor(op["outputs"][0]).tofile(folder / f"op_{op['index']}.bin")
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore:.*preserve_all_tensors")
+def test_a_dump_of_each_operator_may_hold_unpacked_weights(tmp_path):
+    half_weights(model := Model("float32"))
+    x = model.rng.normal(size=MAP).astype("f4")
+    aligner.record(path := model.save(tmp_path), x, tmp_path / "ref")
+    out = outputs_by_number(path, x, tmp_path / "out")
+    assert aligner.compare(tmp_path / "ref", out).verdict == "aligned"
+    (2 * np.fromfile(out / "op_0.bin", "f4")).tofile(out / "op_0.bin")
+    assert aligner.compare(tmp_path / "ref", out).findings[0].layer == "op_0"
+
+
+@pytest.mark.filterwarnings("ignore:.*preserve_all_tensors")
+def test_a_channel_last_port_does_not_turn_the_sequences_of_a_channel_last_model(tmp_path):
+    m = Model("float32")
+    rows, bent, picture = (m.tensor(shape, "float32") for shape in [(1, 12, 4), (1, 12, 4), (1, 1, 12, 4)])
+    m.operator("TANH", [m.x(1, 12, 4)], [rows])
+    m.operator("LOGISTIC", [rows], [bent])
+    m.operator("RESHAPE", [bent, m.constant([1, 1, 12, 4])], [picture])
+    m.operator(
+        "CONV_2D", [picture, *m.parameters(5, 1, 3, 4)], m.y(1, 1, 12, 5), "Conv2D", **strides(1, 1, SAME)
+    )
+    x = m.rng.normal(size=(1, 12, 4)).astype("f4")
+    aligner.record(path := m.save(tmp_path), x, tmp_path / "ref")
+    report = aligner.compare(tmp_path / "ref", outputs_by_number(path, x, tmp_path / "out"))
+    assert report.verdict == "aligned" and [note.cause for note in report.notes] == ["layout.channel_last"]

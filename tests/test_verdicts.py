@@ -233,3 +233,15 @@ def test_an_unexplained_block_stays_a_fault_when_a_later_one_shows_16_bit_weight
     report = aligner.compare(tiny_ref, dumps, budget=10)
     assert "float16 weights" in report.precision
     assert [finding.layer for finding in report.findings] == ["block", "down"]
+
+
+@pytest.mark.parametrize("offset", [0, 1e-4])
+def test_a_mean_that_cancels_is_not_taken_for_a_16_bit_layer(tmp_path, offset):
+    nodes = [helper.make_node("ReduceMean", ["x", "axes"], ["mean"]), helper.make_node("Tanh", ["x"], ["y"])]
+    tiny.save(tmp_path / "m.onnx", nodes, {"x": (1, 40, 16)}, ["mean", "y"], {"axes": np.array([2])})
+    x = np.random.default_rng(0).normal(size=(1, 40, 16)).astype("f4")
+    x -= x.mean(2, keepdims=True) - np.float32(offset)
+    aligner.record(tmp_path / "m.onnx", x, tmp_path / "ref")
+    dumps = {"x": x, "mean": x[..., ::-1].cumsum(2)[..., -1:] / 16, "y": np.tanh(x)}
+    assert aligner.compare(tmp_path / "ref", dumps).verdict == "aligned"
+    assert aligner.compare(tmp_path / "ref", dumps | {"mean": dumps["mean"] + 0.01}).verdict == "diverged"

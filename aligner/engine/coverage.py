@@ -80,7 +80,8 @@ def blind_spots(compared: Compared) -> Iterator[Note]:
         if c.judgement and not c.judgement.error.expected_rms and c.status == "ok"
     ]
     flat = [c.names[0] for c in compared.checks if c.passed and c.names[0] not in dead and _saturated(c)]
-    for layers, state in ((dead, "all zeros"), (flat, "saturated throughout")):
+    lost = [c.names[0] for c in compared.checks if c.judgement and c.passed and c.judgement.tolerance >= 1]
+    for layers, state in ((dead, "all zeros"), (flat, "saturated throughout"), (lost, "lost in rounding")):
         if layers:
             yield Note(
                 f"{_listed(layers)} {state} on this input, which checks nothing.", "input.hides", layers[0]

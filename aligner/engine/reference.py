@@ -36,9 +36,17 @@ class Reference:
     ) -> Reference:
         """The dump alone says what there is: it was recorded from the model, or there is no model."""
         tensors = [t for t in tensors if graph is None or t.name in graph.producer]
+        turned = any(t.layout == "hwc" for t in tensors)
         slots = {
             t.name: _gridded(
-                Slot(t.name, t.planar_shape, t.dtype, t.op, t.aliases),
+                Slot(
+                    t.name,
+                    t.planar_shape,
+                    t.dtype,
+                    t.op,
+                    t.aliases,
+                    features_last=turned and not t.layout and len(t.shape or ()) == 3,
+                ),
                 graph.grids.get(t.name) if graph else Grid(t.quant, t.dtype or "int8") if t.quant else None,
             )
             for t in tensors

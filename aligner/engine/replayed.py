@@ -205,9 +205,7 @@ class Replayed(Scene):
             and not (check.op == "Gather" and self.practice.weights is not FLOAT32)
             and check.pair.slot.op != INPUT
         )
-        if check.judgement.meaningless and not (
-            check.pair.grid and check.judgement.error.rms < check.pair.grid.step
-        ):
+        if check.judgement.meaningless and not self._nothing_to_see(check):
             why = f"Rounding alone could explain any error in {check.names[0]}. Add taps before it."
             check.conclude("unchecked", why)
         elif narrow and not check.given_floor(self.options):
@@ -223,6 +221,15 @@ class Replayed(Scene):
             check.blame([mistake], self.options, complete=True)
         else:
             check.conclude("ok", self._exactness(check))
+
+    def _nothing_to_see(self, check: Check) -> bool:
+        """The tensor lies within a step of zero, or is all that one node's rounding leaves of it."""
+        assert check.judgement
+        error, grid = check.judgement.error, check.pair.grid
+        if grid:
+            return error.rms < grid.step
+        alone = len(self.replay.graph.between(self.replay.placed, check.pair.name)) == 1
+        return alone and check.precision is FLOAT32 and error.expected_rms < check.judgement.floor.rms
 
     def _exactness(self, check: Check) -> str:
         grid = check.pair.slot.grid

@@ -12,15 +12,16 @@ from aligner.engine.replay import Replay
 from aligner.judge.blur import Blur
 from aligner.judge.floor import Floor, Judgement, lowest
 from aligner.judge.levelling import levelling
-from aligner.judge.metrics import measure
+from aligner.judge.metrics import measure, rms
 from aligner.judge.precision import FLOAT32, precision_of
 from aligner.judge.steps import grid_of, step_floor
+from aligner.judge.verdict import judge
 from aligner.model.node import COPIES, INPUT, LINEAR, RECURRENT
 from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
 from aligner.pairing.pair import Axes, Pair
 from aligner.result import Note
-from aligner.trace.tensor import itemsize
+from aligner.trace.tensor import Array, itemsize
 
 
 def survey(replay: Replay, pair: Pair, options: Options) -> Check:
@@ -53,6 +54,8 @@ def survey(replay: Replay, pair: Pair, options: Options) -> Check:
         floor = Blur(check.blur.own).added(floor, error.expected_rms) if check.blur else floor
         if not pair.grid and not floor.holds(port, expected, error):
             check.precision = precision_of(port, "float16" if pair.slot.dtype == "float16" else pair.dtype)
+            if check.precision is not FLOAT32 and (wide := _cancelled(check, port, segment, error.rms)):
+                check.precision, floor = FLOAT32, wide
             check.rounded = check.precision is not FLOAT32
             floor = lowest(segment, check.precision, error.expected_rms) if check.rounded else floor
     if given or passed is None:
@@ -62,6 +65,14 @@ def survey(replay: Replay, pair: Pair, options: Options) -> Check:
         passed = False  # for now: its few huge values would pass anything in the rest
     check.judgement, check.replayed = Judgement(error, floor, passed), True
     return check
+
+
+def _cancelled(check: Check, port: Array, segment: Segment, error: float) -> Floor | None:
+    """Where large float32 values cancel, what is left has as few digits as a 16-bit number. Its floor."""
+    if error > 1e-5 * max((rms(segment.feeds[name]) for name in check.feeds), default=0):
+        return None
+    judgement = judge(port, segment, FLOAT32, check.blur)
+    return judgement.floor if judgement.passed else None
 
 
 def describe(check: Check, segment: Segment, replay: Replay) -> None:

@@ -84,7 +84,9 @@ class Tally:
             *self._other_gaps(),
         )
         passed = [
-            layer.tolerance for layer in layers if layer.status in ("ok", "inherited") and layer.tolerance
+            layer.tolerance
+            for layer in layers
+            if layer.status in ("ok", "inherited") and layer.tolerance and layer.tolerance < 1
         ]
         return Report(
             verdict="diverged" if findings else "incomplete" if gaps else "aligned",

@@ -35,6 +35,7 @@ TABLES = (
     "Gelu",
     "Elu",
     "Exp",
+    "Reciprocal",
 )
 """Operators that runtimes look up or approximate."""
 _MOVES = (

@@ -15,6 +15,8 @@ Kernel = Callable[..., Array]
 
 INPUT = "Input"
 """The operator that hands a model's input on, so that mistakes in preprocessing have a place."""
+OPAQUE = "tflite"
+"""The domain of operators that cannot be lowered. Their replay fails, so they are judged from the dumps."""
 LINEAR = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 RECURRENT = ("LSTM", "GRU")
 ACTIVATIONS = (

@@ -10,7 +10,7 @@ import numpy as np
 
 from aligner.model import sequence_kernels
 from aligner.model.integer import quantised
-from aligner.model.node import INPUT, Kernel, Node
+from aligner.model.node import INPUT, OPAQUE, Kernel, Node
 from aligner.trace.tensor import Array
 
 
@@ -93,6 +93,8 @@ def _standard(node: Node, inputs: Sequence[Any]) -> list[Array]:
     kernel = None if node.domain or (len(node.outputs) > 1 and not statistics) else _KERNELS.get(node.op)
     if kernel and (node.op in _ANY_TYPE or inputs[0].dtype.kind == "f"):
         return [np.asarray(kernel(node, *inputs))]
+    if node.domain == OPAQUE:
+        raise ReplayError("align has no kernel for this form of it")
     from aligner.model.runtime import run_operator
 
     return run_operator(node, inputs)

@@ -97,7 +97,7 @@ def _magnitudes(values: Array) -> Array | None:
 def _channel_last(pairs: Sequence[Pair], other: Other) -> bool:
     """The input has no vote: many ports take it in one order and work in the other."""
     layers = [pair for pair in pairs if pair.fits and pair.slot.op != INPUT and len(pair.orders()) > 1]
-    layers = [pair for pair in layers if not is_one_plane(pair.frame)]
+    layers = [pair for pair in layers if not is_one_plane(pair.frame) and not pair.slot.features_last]
     open_ = [pair for pair in layers if len(pair.possible_orders()) > 1]
     declared = sum(1 if pair.axes else -1 for pair in layers) + len(open_)
     if abs(declared) >= len(open_):

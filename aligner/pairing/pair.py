@@ -32,6 +32,8 @@ class Slot:
     unflattened: Shape | None = None
     """Its shape before a Flatten, which a channel-last port leaves in its own order."""
     grid: Grid | None = None
+    features_last: bool = False
+    """A channel-last model has it in this order already, so a channel-last port does not turn it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +140,7 @@ class Pair:
         return _possible_orders(self.frame, self.tensor.shape if self.fits else None, self.tensor.layout)
 
     def laid_out(self, channel_last: bool) -> Pair:
-        axes = _chosen(self.frame, self.possible_orders(), channel_last)
+        axes = _chosen(self.frame, self.possible_orders(), channel_last and not self.slot.features_last)
         return self if axes == self.axes else replace(self, axes=axes)
 
     def reshaped(self, shape: Shape) -> Pair:

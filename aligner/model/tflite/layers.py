@@ -114,6 +114,11 @@ def _elementwise(op: str, b: Builder, **attrs: Any) -> None:
     b.add(op, *(b.input(index, rank) for index in range(len(b.operator.inputs))), **attrs)
 
 
+def _squared_difference(b: Builder) -> None:
+    rank = len(b.output.shape)
+    b.add("Pow", b.inner("Sub", [b.input(0, rank), b.input(1, rank)], None), b.literal(2, "float32"))
+
+
 def _softmax(op: str, b: Builder) -> None:
     name, beta = b.input(), getattr(b.options, "beta", 1.0)
     if beta != 1:
@@ -123,7 +128,7 @@ def _softmax(op: str, b: Builder) -> None:
 
 _ELEMENTWISE = {
     **{kind: kind.title() for kind in ("ADD", "SUB", "MUL", "DIV", "RELU", "TANH", "ELU")},
-    **{kind: kind.title() for kind in ("ABS", "NEG", "EXP", "LOG", "SQRT")},
+    **{kind: kind.title() for kind in ("ABS", "NEG", "EXP", "LOG", "SQRT", "POW", "SIN", "COS")},
     "MAXIMUM": "Max",
     "MINIMUM": "Min",
     "PRELU": "PRelu",
@@ -144,6 +149,10 @@ RULES: dict[str, Callable[[Builder], object]] = {
     "MEAN": partial(_reduce, "ReduceMean"),
     "SUM": partial(_reduce, "ReduceSum"),
     "REDUCE_MAX": partial(_reduce, "ReduceMax"),
+    "REDUCE_MIN": partial(_reduce, "ReduceMin"),
+    "SQUARE": lambda b: b.add("Mul", b.input(), b.input()),
+    "SQUARED_DIFFERENCE": _squared_difference,
+    "RSQRT": lambda b: b.add("Reciprocal", b.inner("Sqrt", [b.input()], None)),
     "SOFTMAX": partial(_softmax, "Softmax"),
     "LOG_SOFTMAX": partial(_softmax, "LogSoftmax"),
     "RELU6": lambda b: b.clip(b.input(), 0, 6),

@@ -1,18 +1,16 @@
 """Lowering a whole model, one operator at a time."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from dataclasses import replace
 
 from aligner.model.graph import Graph, Input, outside
 from aligner.model.lowering import lower
-from aligner.model.node import INPUT, Node
+from aligner.model.node import INPUT, OPAQUE, Node
 from aligner.model.tflite import layers, moves, recurrent
 from aligner.model.tflite.builder import Builder, UnsupportedError, planar
 from aligner.model.tflite.file import Model, Operator, Slot
 from aligner.trace.tensor import Array
 
-DOMAIN = "tflite"
-"""Of the operators that cannot be lowered. Their replay fails, so they are judged from the dumps."""
 _LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 _RULES = layers.RULES | moves.RULES | {_LSTM: recurrent.lstm}
 
@@ -21,8 +19,13 @@ def graph_of(model: Model) -> Graph:
     nodes = [Node(slot.name, INPUT, (outside(slot.name),), (slot.name,)) for slot in model.inputs]
     grids = {slot.name: slot.grid for slot in model.inputs}
     constants: dict[str, Array] = {}
-    for operator in _computing(model):
-        builder = _lowered(operator, grids)
+    unpacked: dict[Slot | None, Slot] = {}
+    for operator in (operator for operator in model.operators if operator.outputs):
+        if (weights := _unpacked(operator)) is not None:
+            unpacked[operator.outputs[0]] = replace(operator.outputs[0], values=weights)
+            constants[operator.name] = weights  # a port that dumps each operator's output has these too
+            continue
+        builder = _lowered(replace(operator, inputs=[unpacked.get(s, s) for s in operator.inputs]), grids)
         nodes += builder.nodes
         grids |= builder.grids
         constants |= builder.constants
@@ -31,16 +34,12 @@ def graph_of(model: Model) -> Graph:
     return lower(Graph(nodes, constants, inputs, outputs, grids={n: g for n, g in grids.items() if g}))
 
 
-def _computing(model: Model) -> Iterator[Operator]:
-    """The operators that make activations. One that only unpacks weights gives way to its result."""
-    unpacked: dict[Slot | None, Slot] = {}
-    for operator in model.operators:
-        source = operator.inputs[0] if operator.inputs else None
-        if operator.kind == "DEQUANTIZE" and source and source.values is not None and operator.outputs:
-            values = source.grid.real(source.values) if source.grid else source.values
-            unpacked[operator.outputs[0]] = replace(operator.outputs[0], values=values.astype("float32"))
-        elif operator.outputs:
-            yield replace(operator, inputs=[unpacked.get(slot, slot) for slot in operator.inputs])
+def _unpacked(operator: Operator) -> Array | None:
+    """The result of an operator that only unpacks weights."""
+    source = operator.inputs[0] if operator.inputs else None
+    if operator.kind != "DEQUANTIZE" or not source or source.values is None:
+        return None
+    return (source.grid.real(source.values) if source.grid else source.values).astype("float32")
 
 
 def _lowered(operator: Operator, computed: Container[str]) -> Builder:
@@ -55,6 +54,6 @@ def _lowered(operator: Operator, computed: Container[str]) -> Builder:
     except (UnsupportedError, LookupError, ValueError, AttributeError, ZeroDivisionError):
         builder = Builder(operator)
         builder.add(operator.kind, *(slot.name for slot in operator.inputs if slot and slot.name in computed))
-        builder.nodes[0] = replace(builder.nodes[0], domain=DOMAIN)
+        builder.nodes[0] = replace(builder.nodes[0], domain=OPAQUE)
         builder.name_outputs()
     return builder
