@@ -73,6 +73,8 @@ def comparison(
     if port.model:
         from aligner.engine.whole_model import WholeModelComparison
 
+        if graph and path and not options.weight_bits and _has_bytes(port.model) and not _has_bytes(path):
+            options = msgspec.structs.replace(options, weight_bits=8)
         return WholeModelComparison(reference, port, graph, options, own_model=model is None)
     return Comparison(reference, port, graph, options, own_model=model is None)
 
@@ -140,10 +142,16 @@ def open_trace(side: Side, origin: str = "the dump") -> Trace:
 
 
 def open_model(path: Path) -> Graph:
-    graph: Graph = import_module(f"aligner.model.{'tflite' if _is_tflite(path) else 'onnx_file'}").read_graph(
-        path
-    )
+    graph: Graph = _reader(path).read_graph(path)
     return graph
+
+
+def _has_bytes(model: Path) -> bool:
+    return bool(_reader(model).has_byte_weights(model))
+
+
+def _reader(model: Path) -> Any:
+    return import_module(f"aligner.model.{'tflite' if _is_tflite(model) else 'onnx_file'}")
 
 
 def _is_tflite(path: Path) -> bool:

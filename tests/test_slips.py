@@ -98,17 +98,12 @@ def noisy(w):
     return w * np.random.default_rng(0).normal(1, 0.3, w.shape).astype(w.dtype)
 
 
-def in_bytes(w):
-    step = np.abs(w).max() / 127
-    return np.rint(w / step) * step
-
-
 @pytest.mark.parametrize(
     ("change", "cause", "words"),
     [
         (noisy, "weights.values", "Windows that are alike"),  # 48 outputs of a filter with 72 weights
         (lambda w: w.clip(-0.12, 0.15), "weights.values", "a function of the model's"),
-        (in_bytes, "precision.quantised_weights", "8 bits, with one scale for each tensor"),
+        (tiny.in_bytes, "precision.quantised_weights", "8 bits, with one scale for each tensor"),
     ],
 )
 def test_other_weights_are_named_from_fewer_outputs_than_a_filter_has_weights(tiny_ref, change, cause, words):

@@ -109,6 +109,11 @@ def port(x=None, *, eps=(), pads=(), weights=(), after=(), skip=1, store=None, t
     return {name: values for name, values in dumps.items() if taps is None or name in taps}
 
 
+def in_bytes(w):
+    step = np.abs(w).max() / 127
+    return np.rint(w / step) * step
+
+
 def write_raw(folder, dumps, convert=lambda values: values):
     folder.mkdir(exist_ok=True)
     for name, values in dumps.items():

@@ -63,6 +63,9 @@ def judging(function: F) -> F:
             help="What the port computes in.",
         ),
         click.option(
+            "--weight-bits", type=int, metavar="N", help="If the port has quantised a float model's weights."
+        ),
+        click.option(
             "--atol", type=_AMOUNT, metavar="X", help="An absolute tolerance, in place of the derived one."
         ),
         click.option(

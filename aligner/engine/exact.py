@@ -21,7 +21,7 @@ def demand_equality(checks: Sequence[Check], options: Options) -> None:
         elif check.pair.name in differing and differing.intersection(check.feeds):
             check.conclude("inherited", check.detail)
         elif check.pair.name in differing:
-            check.blame([_rounding(check)], options, complete=True, error_after=0.0 if check.rule else None)
+            check.blame([_rounding(check)], options, complete=True)
             if check.finding:
                 check.finding = replace(check.finding, error_before=check.accumulated.rel_l2, tolerance=0.0)
 
@@ -32,10 +32,11 @@ def _rounding(check: Check) -> Mistake:
         message = "The port is within rounding of the reference, but not equal to it."
         return Mistake(cause="precision.rounding", confidence="likely", message=message, fix=fix)
     how = f"rounds {check.rule}" if check.rule else "rounds correctly"
+    steps = f"{check.steps} step" + "s" * (check.steps > 1)
     return Mistake(
         cause="quant.rounding",
         confidence="proved" if check.rule else "likely",
-        message=f"The port {how}, and the reference another way: they differ by up to {check.steps} steps.",
+        message=f"The port {how}, and the reference another way: they differ by up to {steps}.",
         fix=fix,
         params={"port": check.rule, "reference": None},
     )

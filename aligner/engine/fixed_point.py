@@ -65,7 +65,7 @@ def saturation(noise: Noise, count: int) -> Mistake | None:
     return Mistake(cause="quant.saturation", confidence="likely", message=message, fix=fix, params=params)
 
 
-def _too_small(unclipped: Array, grid: Grid) -> float:
+def too_small(unclipped: Array, grid: Grid) -> float:
     """How many times its range a layer's output needs."""
     return float(np.abs(unclipped).max(initial=0) / np.abs(grid.real(np.array(grid.limits))).max())
 
@@ -137,7 +137,7 @@ def noise(port: Array, unclipped: Array, grid: Grid) -> Noise:
     if clipping > 0.7 * error.rms:
         reason = (
             f"{saturated:.1%} of its values saturate; "
-            f"its range is {_too_small(unclipped, grid):.1f} times too small"
+            f"its range is {too_small(unclipped, grid):.1f} times too small"
         )
     elif rounding < 0.7 * error.rms:
         reason = "its weights, or the tensors inside it, are too coarse"

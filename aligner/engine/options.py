@@ -29,6 +29,8 @@ class Scale(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True)
 class Options(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
     replay: bool = True
     precision: Literal["float32", "float16", "bfloat16"] | None = None
+    weight_bits: Annotated[int, Meta(ge=2, le=16)] | None = None
+    """Of a port that has quantised the weights of a float model, and keeps wider tensors."""
     atol: _Amount | None = None
     rtol: _Amount | None = None
     layers: tuple[str, ...] = ()

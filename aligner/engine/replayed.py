@@ -93,14 +93,14 @@ class Replayed(Scene):
     def _judge(self, check: Check) -> None:
         """Look again, now that earlier layers are settled, and with the floor that the segment deserves."""
         segment = self.replay.segment(check.pair.name)
-        describe(check, segment, self.replay)
+        describe(check, segment, self.replay, self.options)
         expected, pair = segment.output, check.pair
         if expected.shape != pair.shape:
             pair = misfits.resize(self, check, expected)
         if not pair.fits or expected.shape != pair.shape:
             misfits.other_size(self, check, segment)
             return
-        if not pair.grid:
+        if not (pair.grid or check.blur.bits):
             check.precision = coarsest(check.precision, precision_of(self.replay.read(pair), pair.dtype))
         check.precision = self.practice.allows(
             check, segment, self.replay.graph, self.feeds(check), bool(self.options.precision)

@@ -14,8 +14,10 @@ from aligner.judge.floor import Floor, Judgement, lowest
 from aligner.judge.levelling import levelling
 from aligner.judge.metrics import measure, rms
 from aligner.judge.precision import FLOAT32, precision_of
-from aligner.judge.steps import grid_of, step_floor
+from aligner.judge.scales import hidden_step
+from aligner.judge.steps import grid_of, step_floor, table_allowance
 from aligner.judge.verdict import judge
+from aligner.model.integer import TABLES
 from aligner.model.node import COPIES, INPUT, LINEAR, RECURRENT
 from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
@@ -36,7 +38,7 @@ def survey(replay: Replay, pair: Pair, options: Options) -> Check:
         check.accumulated = measure(replay.read(pair), reference)
     try:
         segment = replay.segment(pair.name)
-        describe(check, segment, replay)
+        describe(check, segment, replay, options)
         expected = segment.output if pair.fits else None
     except ReplayError:
         return check
@@ -52,7 +54,7 @@ def survey(replay: Replay, pair: Pair, options: Options) -> Check:
         floor, passed = step_floor(grid.step), error.max_abs < 0.01 * grid.step
     elif expected.dtype.kind == "f":
         floor = Blur(check.blur.own).added(floor, error.expected_rms) if check.blur else floor
-        if not pair.grid and not floor.holds(port, expected, error):
+        if not (pair.grid or check.blur.bits) and not floor.holds(port, expected, error):
             check.precision = precision_of(port, "float16" if pair.slot.dtype == "float16" else pair.dtype)
             if check.precision is not FLOAT32 and (wide := _cancelled(check, port, segment, error.rms)):
                 check.precision, floor = FLOAT32, wide
@@ -75,25 +77,35 @@ def _cancelled(check: Check, port: Array, segment: Segment, error: float) -> Flo
     return judgement.floor if judgement.passed else None
 
 
-def describe(check: Check, segment: Segment, replay: Replay) -> None:
+def describe(check: Check, segment: Segment, replay: Replay, options: Options) -> None:
     """Fill in what follows from the layer's segment."""
     ops = [node.op for node in segment.nodes if node.op not in (INPUT, *COPIES)] or [segment.nodes[-1].op]
     check.op = " + ".join(ops) if len(ops) <= 4 else f"{len(ops)} nodes"
     layers = (node for node in segment.nodes if node.op in (*LINEAR, *RECURRENT, "Gather"))
     fixed = (replay.graph.constants, replay.graph.static)
     check.weighted = any(name in names for node in layers for name in node.inputs for names in fixed)
-    fed = {name: replay.placed[name] for name in segment.feeds if name in replay.placed}
-    check.feeds = tuple(sorted(fed, key=replay.graph.position.__getitem__))
-    printed = {
-        name: pair.tensor.printed for name, pair in fed.items() if any(pair.tensor.printed) and not pair.grid
-    }
+    check.feeds = tuple(sorted(replay.placed.keys() & segment.feeds, key=replay.graph.position.__getitem__))
+    check.blur = _blur(check, segment, replay, options)
+
+
+def _blur(check: Check, segment: Segment, replay: Replay, options: Options) -> Blur:
+    pair, fed = check.pair, {name: replay.placed[name] for name in check.feeds}
+    printed = {name: p.tensor.printed for name, p in fed.items() if any(p.tensor.printed) and not p.grid}
     # Integers as wide as this are a way to print floats, not the port's own arithmetic.
-    wide = {name: pair.grid for name, pair in fed.items() if pair.fixed_point and itemsize(pair.dtype) > 2}
+    wide = {name: p.grid for name, p in fed.items() if p.fixed_point and itemsize(p.dtype) > 2}
     printed |= {name: (grid.step / 2, 0.0) for name, grid in wide.items() if grid}
-    grids = [pair.grid for pair in (check.pair, *fed.values()) if pair.fixed_point and pair.grid]
-    own = (grids[0].step / 2, 0.0) if check.pair.fixed_point and grids else check.pair.tensor.printed
+    grids = [p.grid for p in (pair, *fed.values()) if p.fixed_point and p.grid]
     bits = min(((grid.limits[1] - grid.limits[0]).bit_length() for grid in grids), default=0)
-    check.blur = Blur(own, printed, bits if ops != [INPUT] else 0, replay.graph)
+    lost, relative, step = *pair.tensor.printed, 0.0
+    if pair.fixed_point and grids:
+        lost, relative, step = 0.0, 0.0, grids[0].step
+    elif bits and not wide and not pair.grid and pair.fits and "float" in pair.dtype:
+        step = hidden_step(replay.read(pair), bits)  # it may be dequantised
+    ops = [node.op for node in segment.nodes if node.op not in (INPUT, *COPIES)]
+    steps = 0.5 + (table_allowance(bits) if ops and ops[-1] in TABLES and bits <= 16 else 0)
+    narrow = (options.weight_bits or 0) * (check.weighted and not replay.graph.grids)
+    only_input = not ops and segment.nodes[-1].op == INPUT
+    return Blur((lost + steps * step, relative), printed, 0 if only_input else bits, replay.graph, narrow)
 
 
 def reread(replay: Replay, checks: Sequence[Check], options: Options) -> tuple[Replay, list[Check]]:

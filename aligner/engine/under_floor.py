@@ -12,7 +12,7 @@ from aligner.engine.scene import Scene
 from aligner.judge.precision import FLOAT32
 from aligner.judge.steps import FEWEST_STEPS, exact_rule, grid_of, mismatches, roundings
 from aligner.model import integer
-from aligner.result import Mistake
+from aligner.result import Mistake, Noise
 
 _SUBTLE_IN_FLOAT32 = ("norm.eps", "norm.unbiased")
 _SUBTLE = ("norm", "activation", "bias", "padding.value")  # what can hide under a 16-bit floor
@@ -31,6 +31,10 @@ def look(scene: Scene, check: Check, afresh: bool = True) -> None:
         _in_steps(scene, check, afresh)
     elif check.pair.fixed_point and afresh:
         _in_fixed_point(scene, check)
+    elif bits := check.blur.weight_bits:
+        reason = f"its weights have {bits} bits, and its input may be quantised too"
+        noise = Noise(sqnr_db=error.sqnr_db, saturated=0, unused_bits=0, reason=reason)
+        check.noise = noise if check.error > 100 * FLOAT32.unit else None
     elif not check.blur and not check.given_floor(scene.options):
         _in_floats(scene, check, afresh)
 
@@ -86,6 +90,8 @@ def _in_fixed_point(scene: Scene, check: Check) -> None:
         unclipped = segment.run([replace(segment.nodes[-1], limits=None)])
         check.noise = fixed_point.noise(port, unclipped, grid)
         biased = fixed_point.truncation(port, segment.output, grid) if check.weighted else None
-        clipped = None if scene.tainted(check) else fixed_point.saturation(check.noise, port.size)
+        theirs = scene.replay.reference.value(check.pair.name)
+        own_doing = not scene.tainted(check) and (theirs is None or fixed_point.too_small(theirs, grid) > 1)
+        clipped = fixed_point.saturation(check.noise, port.size) if own_doing else None
         if mistake := clipped or biased:
             check.blame([mistake], scene.options, complete=True)

@@ -28,14 +28,16 @@ class Blur:
     bits: int = 0
     """If the port computes in fixed point, how wide its weights and tensors are."""
     graph: Graph | None = None
+    weight_bits: int = 0
+    """If its weights are narrower than its tensors. A float port may then narrow each layer's input too."""
 
     def __bool__(self) -> bool:
-        return any(self.own) or bool(self.feeds)
+        return any(self.own) or bool(self.feeds or self.weight_bits)
 
     def added(self, floor: Floor, size: float, segment: Segment | None = None) -> Floor:
         """The floor of a tensor of rms `size`, with room for all this."""
         spread = peak = 0.0
-        if segment and (self.feeds or self.bits):
+        if segment and (self.feeds or self.bits or self.weight_bits):
             for seed in (0, 101):
                 response = measure(segment.run(self._edits(segment, seed)), segment.output)
                 spread, peak = max(spread, response.rms), max(peak, response.max_abs)
@@ -43,18 +45,19 @@ class Blur:
         own = self.own[0] + self.own[1] * size
         return Floor(
             floor.rms + 1.02 * own + 2 * spread,
-            floor.absolute + 1.02 * self.own[0] + 3 * peak,
+            floor.absolute
+            + (2.02 if self.bits else 1.02) * self.own[0]
+            + 3 * peak,  # integers may round twice
             floor.relative + 1.02 * self.own[1],
             floor.noise + _UNIFORM * own + spread,
         )
 
     def _edits(self, segment: Segment, seed: int) -> list[Node]:
         edits = {node.output: node for node in segment.nodes}
-        for index, node in enumerate(segment.nodes):
-            layer = Linear.at(self.graph, edits[node.output], edits) if self.bits and self.graph else None
-            if layer:
-                rounded = layer.with_folded(*(partial(self._rounded, seed + 2 * index + i) for i in (0, 1)))
-                edits |= {edit.output: edit for edit in rounded}
+        for index, node in enumerate(segment.nodes) if self.bits or self.weight_bits else ():
+            edits |= {
+                edit.output: edit for edit in self._weights(edits[node.output], edits, seed + 2 * index)
+            }
         for index, node in enumerate(edits.values()):
             for place, name in enumerate(node.inputs):
                 if name in self.feeds:
@@ -63,13 +66,23 @@ class Blur:
                         place, partial(jitter, relative=relative, seed=seed + place, absolute=absolute)
                     )
                 elif self.bits and name in segment.producer and _is_stored(segment.producer[name], node):
-                    node = node.reading(place, partial(self._rounded, seed + 7 * index + place))
+                    node = node.reading(place, partial(_rounded, self.bits, seed + 7 * index + place))
             edits[node.output] = node
         return list(edits.values())
 
-    def _rounded(self, seed: int, values: Array) -> Array:
-        """As noisy as under the coarsest usual scale: one power of two for the whole tensor."""
-        return jitter(values, 0.0, seed, _UNIFORM * power_above(values) / 2**self.bits)
+    def _weights(self, node: Node, within: Mapping[str, Node], seed: int) -> list[Node]:
+        assert self.graph
+        narrow = partial(_rounded, self.weight_bits or self.bits, seed)
+        if node.op == "Gather" and self.graph.is_parameter(node.inputs[0]):
+            return [node.writing(narrow)]
+        node = node if self.bits else node.reading(0, partial(_rounded, 8, seed + 1))
+        layer = Linear.at(self.graph, node, within)
+        return layer.with_folded(narrow, partial(_rounded, self.bits or 24, seed + 1)) if layer else []
+
+
+def _rounded(bits: int, seed: int, values: Array) -> Array:
+    """As noisy as under the coarsest usual scale: one power of two for the whole tensor."""
+    return jitter(values, 0.0, seed, _UNIFORM * power_above(values) / 2**bits)
 
 
 def _is_stored(producer: Node, reader: Node) -> bool:

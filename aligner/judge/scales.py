@@ -42,6 +42,17 @@ def usual_step(values: Array | None, dtype: str) -> float:
     return 0.0 if values is None else power_above(values) / (np.iinfo(dtype).max + 1)
 
 
+def hidden_step(values: Array, bits: int) -> float:
+    """Of floats that were integers of so many bits: the step between them, or the usual one if none shows."""
+    usual = power_above(values) / 2 ** (bits - 1)
+    gaps = np.diff(np.unique(values).astype(np.float64))
+    if gaps.size < 2 or not np.isfinite(gaps).all():
+        return usual
+    steps = (gaps.min() / parts for parts in range(1, 17))
+    even = (step for step in steps if np.abs(gaps / step - np.rint(gaps / step)).max() < 2e-3)
+    return float(min(next(even, usual), 16 * usual))
+
+
 def oddness(grid: Grid, usual: float) -> float:
     """From 0 to 0.7. A porter has seen more inputs than this one, so twice the usual step is no surprise."""
     return 0.7 if grid.zero else {1.0: 0.0, 2.0: 0.05, 4.0: 0.35}.get(grid.step / usual, 0.7)

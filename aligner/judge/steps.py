@@ -44,6 +44,10 @@ def roundings(segment: Segment) -> list[Node]:
     return [node for node in segment.nodes if integer.kind(node)]
 
 
+def table_allowance(bits: int) -> int:
+    return TABLE_ALLOWANCE * (1 if bits <= 8 else 64)
+
+
 def step_floor(step: float) -> Floor:
     """What one correct rounding can differ from another by."""
     return Floor(0.5 * step, 1.01 * step, 0.0, noise=0.1 * step)
@@ -107,7 +111,7 @@ def _slack(node: Node) -> float:
     assert node.quant
     first, output = node.quant.inputs[0], node.quant.output
     if node.op in integer.TABLES:
-        return TABLE_ALLOWANCE * (1 if output.limits[1] < 256 else 64)
+        return table_allowance(output.limits[1].bit_length())
     if node.op in integer.AVERAGES and first and first.step != output.step:
         return min(0.5 * first.step / output.step, 0.5)  # the average may be rounded before it is rescaled
     return 0.25 if node.op == "Resize" else 0.002

@@ -47,6 +47,11 @@ def read_graph(path: Path) -> Graph:
     return lower(dequantised(graph)[0] if is_quantised(graph) else graph)
 
 
+def has_byte_weights(path: Path) -> bool:
+    types = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+    return any(len(t.dims) > 1 and t.data_type in types for t in read_model(path).graph.initializer)
+
+
 def as_written(model: onnx.ModelProto, constants: Mapping[str, Array]) -> Graph:
     inputs = model_inputs(model)
     nodes = [Node(spec.name, INPUT, (outside(spec.name),), (spec.name,)) for spec in inputs]

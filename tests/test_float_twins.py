@@ -1,0 +1,72 @@
+"""Quantised ports against a float reference: what is only their noise, and what is still a fault."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import aligner
+from tests import tiny
+from tests.tiny import named, port
+
+BYTES = dict.fromkeys(tiny.CONVS, tiny.in_bytes)
+
+
+def test_quantised_weights_are_a_finding_unless_they_are_stated(tiny_ref):
+    found = aligner.compare(tiny_ref, port(weights=BYTES), budget=10).findings
+    assert {finding.cause for finding in found} == {"precision.quantised_weights"}
+    report = aligner.compare(tiny_ref, port(weights=BYTES), weight_bits=8)
+    assert report.verdict == "aligned"
+    assert {layer.layer for layer in report.layers if layer.noise} == {"stem", "a", "b.bn", "down"}
+
+
+def test_a_fault_is_still_proved_among_quantised_weights(tiny_ref):
+    report = aligner.compare(tiny_ref, port(weights=BYTES, pads={"down": (0, 1)}), weight_bits=8)
+    assert named(report) == [("down", "padding.side", "proved")]
+
+
+def test_a_dynamically_quantised_model_passes_against_its_float_twin(tmp_path):
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    model = tiny.write_model(tmp_path / "float.onnx", fold=True)
+    quantize_dynamic(model, tmp_path / "bytes.onnx", weight_type=QuantType.QUInt8)
+    report = aligner.compare(model, tmp_path / "bytes.onnx", inputs=tiny.picture())
+    assert report.verdict == "aligned"
+    assert sum(note.cause == "quant.noise" for note in report.notes) == 3
+
+
+@pytest.fixture
+def pooling(tmp_path):
+    """A mean and a sigmoid, with the port's input in steps of 1/32."""
+    nodes = [
+        helper.make_node("GlobalAveragePool", ["x"], ["mean"]),
+        helper.make_node("Sigmoid", ["mean"], ["y"]),
+    ]
+    tiny.save(tmp_path / "m.onnx", nodes, {"x": (1, 400, 2, 4)}, ["y"])
+    x = np.random.default_rng(0).integers(-127, 128, (1, 400, 2, 4))
+    aligner.record(tmp_path / "m.onnx", np.float32(x / 32), tmp_path / "ref")
+
+    def compare(mean, y):
+        mean = mean(x.sum((2, 3), keepdims=True))
+        dumps = {"x": x.astype("i1"), "mean": mean.astype("i1"), "y": y(1 / (1 + np.exp(-mean / 32)))}
+        scales = {"x": {"scale": 1 / 32}, "mean": {"scale": 1 / 32}}
+        return aligner.compare(tmp_path / "ref", dumps, scales=scales)
+
+    return compare
+
+
+def twice(sums):
+    return (((sums + 2) >> 2) + 1) >> 1
+
+
+def dequantised(y):
+    return np.float32(np.rint(256 * y) / 256)
+
+
+def test_rounding_twice_and_a_dequantised_output_pass(pooling):
+    report = pooling(twice, dequantised)
+    assert report.verdict == "aligned" and "bfloat16" not in str(report.notes)
+
+
+def test_an_offset_and_a_wrong_dequantised_output_do_not(pooling):
+    assert [f.layer for f in pooling(lambda sums: twice(sums) + 1, dequantised).findings] == ["mean"]
+    assert [f.layer for f in pooling(twice, lambda y: dequantised(y**1.2)).findings] == ["y"]
