@@ -92,6 +92,7 @@ def test_no_wrong_cause_is_called_proved(outcomes):
     [
         ("layout.read_in_other_order/sensor.unfolded/0", "numpy"),  # the dump before it is only nearly exact
         ("norm.variance_over_n_minus_1/sensor.unfolded/5000", "numpy"),  # under the floor
+        ("combined.layers/sensor.unfolded/42003", "numpy"),  # a gain that looks like a rounded bias
         ("fixed.healthy/separable.float/6008", "numpy"),  # a flattened tensor whose scale is unknown
         ("fixed.healthy/stacked.float/8003", "numpy"),  # a mean that was not dumped saturates
         ("int8.runtime.litert-xnnpack/separable.tflite/5000", "ai_edge_litert"),  # an 8-bit multiplier

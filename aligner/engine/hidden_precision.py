@@ -27,10 +27,11 @@ def narrow_weights(replay: Replay, weighted: Sequence[Check]) -> Precision | Non
     if 2 * len(off) <= len(weighted) or not (asked := _asked(off)):
         return None
     votes: Counter[Precision] = Counter()
+    gainsaid = any(check.passed and not check.blur and check not in off for check in weighted)
     for check in asked:
         ways = drops(replay.segment(check.pair.name), replay.graph, replay.read(check.pair))
         precision, drop = next((both for both in ways if both[1] > MENDED), (FLOAT32, 0))
-        votes[precision] += (drop > MENDED) + (drop > CURED)
+        votes[precision] += 2 if drop > CURED else int(drop > MENDED and not gainsaid)
     precision = max((FLOAT16, BFLOAT16), key=votes.__getitem__)
     return precision if 5 * votes[precision] >= 2 * len(asked) else None
 

@@ -19,7 +19,7 @@ from aligner.trace.tensor import Array
 
 Source = Literal["window", "around", "elsewhere"]
 
-_CHANNELS, _POSITIONS = 32, 96
+_VALUES, _POSITIONS = 1500, 96  # in all, and of one channel
 _CLEAR = 0.15  # the log of the odds, for each value
 _MISTAKES = {
     "window": likely(
@@ -59,9 +59,9 @@ def source(view: View) -> Source | None:
         padded=np.pad(conv.padded, [(0, 0), (0, 0), *((2 * n, 2 * n) for n in window.dilations)]),
         window=replace(window, kernel=tuple(n + 4 for n in window.kernel)),
     )
-    channels = np.flatnonzero(wrong.sum(axis=(0, *range(2, wrong.ndim))) >= 5)
-    places = []
-    for channel in channels[:: channels.size // _CHANNELS + 1]:
+    counts = np.minimum(wrong.sum(axis=(0, *range(2, wrong.ndim))), _POSITIONS)
+    channels, places = np.flatnonzero(counts >= 4), []
+    for channel in channels[:: counts[channels].sum() // _VALUES + 1]:
         batch, *position = (index[:_POSITIONS] for index in np.nonzero(wrong[:, channel]))
         places.append((batch, np.full_like(batch, channel), *position))
     count = sum(at[0].size for at in places)

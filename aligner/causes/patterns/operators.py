@@ -17,7 +17,7 @@ from aligner.model.operators import ReplayError
 from aligner.model.window import POOLS
 from aligner.trace.tensor import Array
 
-_POOLS = (*POOLS, "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "Resize")
+POOLING = (*POOLS, "GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "Resize")
 
 
 def only(view: View, ops: Container[str], besides: tuple[str, ...] = ()) -> Site | None:
@@ -58,7 +58,7 @@ def other_combination(view: View) -> Pattern | None:
 
 def other_window(view: View) -> Pattern | None:
     """A pool's outputs come from the right channel, and from other positions or by another rule."""
-    site = only(view, _POOLS)
+    site = only(view, POOLING)
     if not site or site.x.ndim < 3 or view.port.shape[:2] != site.x.shape[:2] or not np.ptp(view.port):
         return None
     port, expected, x = (v.reshape(*site.x.shape[:2], -1) for v in (view.port, view.expected, site.x))
@@ -123,7 +123,8 @@ def dense_start(view: View) -> Pattern | None:
 def dense_mismatch(view: View) -> Pattern | None:
     """Sums of the usual size that are all wrong. Inputs in another order would look just the same."""
     layer, live = _dense(view), view.live.reshape(-1)
-    if not layer or live.sum() < 4 or view.evidence.wrong.reshape(-1)[live].mean() < 0.9:
+    error = np.abs(view.error.reshape(-1)[live])
+    if not layer or error.size < 4 or np.mean(error > 0.01 * rms(error)) < 0.9:
         return None
     products = view.z.reshape(-1) - layer.bias.reshape(-1)
     sums = (products + view.error.reshape(-1))[live]

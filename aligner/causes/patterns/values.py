@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from aligner.causes.patterns.operators import POOLING, only
 from aligner.causes.patterns.places import summary
 from aligner.causes.patterns.view import Pattern, View, likely
 from aligner.causes.quant import WRAP_FIX, WRAPS
@@ -163,7 +164,8 @@ def curve(view: View) -> Pattern | None:
     follows = (off < 0.1 * np.abs(error[1:-1]) + 3 * evidence.floor.noise) | (
         same_step & (port[1:-1] != 0) & (not evidence.grid)
     )
-    if follows[wrong].mean() < 0.85 or follows.mean() < 0.85:
+    written = port[1:-1] != 0  # the zeros of a buffer that is hardly written follow one another too
+    if follows[wrong].mean() < 0.85 or follows.mean() < 0.85 or follows[written].sum() < 0.5 * written.sum():
         return None
     stray = np.abs(error[1:-1])[~follows].max(initial=0)
     complete = bool(stray <= 3 * np.abs(error[1:-1])[follows].max())
@@ -188,7 +190,12 @@ def curve(view: View) -> Pattern | None:
 def by_argument(view: View) -> Pattern | None:
     """The wrong values are exactly those whose argument lies in one range, however few they are."""
     wrong = view.evidence.wrong
-    if not view.finite or not view.evidence.segment or not 3 <= wrong.sum() < 0.7 * wrong.size:
+    if (
+        not view.finite
+        or not view.evidence.segment
+        or only(view, POOLING)
+        or not 3 <= wrong.sum() < 0.7 * wrong.size
+    ):
         return None
     low, high = view.z[wrong].min(), view.z[wrong].max()
     within = np.count_nonzero((view.z >= low) & (view.z <= high))
@@ -200,7 +207,10 @@ def by_argument(view: View) -> Pattern | None:
         return None  # a slight gain shows first in the largest values
     message = f"Only values from {low:.3g} to {high:.3g} before the activation are wrong, and all of those."
     return Pattern(
-        likely("activation.curve", message, "Check the activation in that range."), 0.015, None, False
+        likely("activation.curve", message, "Check the activation in that range."),
+        0.015 if view.activation else 0.08,
+        None,
+        False,
     )
 
 

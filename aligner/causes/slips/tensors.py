@@ -159,10 +159,11 @@ def _combinations(site: Site, right: str) -> Iterator[Hypothesis]:
         message = f"Where two paths meet, the port computes {formula} for {right}."
         edit = site.node.computing(partial(kernel, formula))
         yield Hypothesis(edit, message, port=formula, reference=right, rule=formula)
-    for index in (0, 1):
-        for one in slips_of(site, site.inputs[index]):
+    for index, name in enumerate(site.node.inputs):
+        own = name in site.segment.producer and len(site.segment.readers(name)) == 1  # its layer has them
+        for one in () if own else slips_of(site, site.inputs[index]):
             if one.axis is not None:
-                message = f"Where two paths meet, the port reads {site.node.inputs[index]} with {one.text}."
+                message = f"Where two paths meet, the port reads {name} with {one.text}."
                 yield Hypothesis(
                     site.node.reading(index, one.rewrite),
                     message,
