@@ -14,7 +14,8 @@ from aligner.engine.accumulated import accumulated
 from aligner.engine.check import Check
 from aligner.engine.drift import Drift
 from aligner.engine.hindsight import by_analogy, look_back
-from aligner.engine.practice import Practice, stray
+from aligner.engine.passing import conclude_passed
+from aligner.engine.practice import Practice
 from aligner.engine.reference_check import reference_mistake
 from aligner.engine.scaling import with_scales
 from aligner.engine.scene import Scene
@@ -25,10 +26,7 @@ from aligner.judge.evidence import Evidence
 from aligner.judge.floor import Judgement
 from aligner.judge.levelling import MASKED
 from aligner.judge.precision import FLOAT16, FLOAT32, PRECISIONS, Precision, coarsest, precision_of
-from aligner.judge.steps import TABLE_ALLOWANCE
 from aligner.judge.verdict import judge
-from aligner.model import integer
-from aligner.model.node import INPUT
 from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
 from aligner.pairing.pair import Pair
@@ -84,7 +82,7 @@ class Replayed(Scene):
             if check.passed and check.status == "unchecked" and not check.detail:
                 under_floor.look(self, check)
             if check.passed and check.status == "unchecked" and not check.detail:
-                self._conclude_passed(check)
+                conclude_passed(self, check)
         except ReplayError as error:
             self._from_dumps(check, str(error))
         if check.finding:
@@ -194,59 +192,6 @@ class Replayed(Scene):
             yield without_subnormal_weights(segment, self.replay.graph), ""
         if check.pair.fixed_point:
             yield from fixed_point.saturating_inside(segment)
-
-    def _conclude_passed(self, check: Check) -> None:
-        assert check.judgement
-        allowed = 0.0 if check.pair.slot.grid else check.judgement.tolerance
-        drifted = check.accumulated is None or check.accumulated.rel_l2 > allowed
-        narrow = (
-            check.rounded
-            and self.practice.tensors is FLOAT32
-            and not (check.op == "Gather" and self.practice.weights is not FLOAT32)
-            and check.pair.slot.op != INPUT
-        )
-        if check.judgement.meaningless and not self._nothing_to_see(check):
-            why = f"Rounding alone could explain any error in {check.names[0]}. Add taps before it."
-            check.conclude("unchecked", why)
-        elif narrow and not check.given_floor(self.options):
-            port, expected = self.replay.read(check.pair), self.replay.segment(check.pair.name).output
-            check.blame([stray(check, port, expected)], self.options, complete=True)
-        elif drifted and (self.tainted(check) or self.shares(check, self.mended)):
-            check.conclude("inherited", self._exactness(check))
-        elif (
-            drifted
-            and not self.replay.reference.trusted
-            and (mistake := reference_mistake(self.replay, check))
-        ):
-            check.blame([mistake], self.options, complete=True)
-        else:
-            check.conclude("ok", self._exactness(check))
-
-    def _nothing_to_see(self, check: Check) -> bool:
-        """The tensor lies within a step of zero, or is all that one node's rounding leaves of it."""
-        assert check.judgement
-        error, grid = check.judgement.error, check.pair.grid
-        if grid:
-            return error.rms < grid.step
-        alone = len(self.replay.graph.between(self.replay.placed, check.pair.name)) == 1
-        return alone and check.precision is FLOAT32 and error.expected_rms < check.judgement.floor.rms
-
-    def _exactness(self, check: Check) -> str:
-        grid = check.pair.slot.grid
-        if not grid or not check.judgement:
-            return ""
-        kinds = set(
-            filter(None, map(integer.kind, self.replay.graph.between(self.replay.placed, check.pair.name)))
-        )
-        if check.rule is None and check.judgement.error.max_abs < 0.01 * grid.step:
-            check.rule = (
-                "; ".join(sorted({self.rounding.get(kind, "any") for kind in kinds} - {"any"})) or "any"
-            )
-        if check.rule:
-            return "bit-exact" + f": {check.rule}" * (check.rule != "any")
-        return "within rounding" + f", and {TABLE_ALLOWANCE} step for a table" * (
-            not kinds.isdisjoint(integer.TABLES)
-        )
 
     def _in_doubt(self, check: Check) -> bool:
         """An earlier fault fed it integers of no known scale, or may have made its inner tensors saturate."""

@@ -44,7 +44,7 @@ def usual_step(values: Array | None, dtype: str) -> float:
 
 def hidden_step(values: Array, bits: int) -> float:
     """Of floats that were integers of so many bits: the step between them, or the usual one if none shows."""
-    usual = power_above(values) / 2 ** (bits - 1)
+    usual = power_above(values) / 2.0 ** (bits - 1)
     gaps = np.diff(np.unique(values).astype(np.float64))
     if gaps.size < 2 or not np.isfinite(gaps).all():
         return usual

@@ -29,31 +29,14 @@ class Conclusions:
         rivals = frozenset() if placement and placement.mistaken else self.doubts.get(dump, frozenset())
         slots = {slot for slot in rivals if slot is not None and not (placement and self._holds(slot, dump))}
         if placement is None and dump.original:
-            original, theirs = self.about(dump.original), dump.original.tensor.name
-            if isinstance(original, Match):
-                return Match(original.slot, f"copy of {theirs}")
-            return f"{name} is a copy of {theirs}, which has no pair."
-        if placement is None or (
-            placement.unscaled
-            and not placement.feeds
-            and merit(placement) < 0
-            and self._next_is_near(placement)
-        ):
+            return self._as_a_copy(name, dump.original)
+        if placement is None or self._is_idle(placement):
             nothing = f"{name} pairs with no tensor of the reference, by name or by content."
             return self._ambiguous(name, slots, or_none=True) or nothing
-        slot, how, near = placement.slot, self._how(placement), placement.likeness.near
-        if self.network.forms[slot].heads and placement.reading and placement.reading.axes:
-            plain = self.network.as_it_lies(slot)
-            slot = slot if self._name(plain) in self.by_name else plain
-        if not near and how != _BY_CONSUMER and self.network.gets_a_bias(slot):
-            (biased,) = self.network.readers[slot]  # a wrong bias makes it more like the bare product
-            slot = slot if self._name(biased) in self.by_name else biased
+        how, near = self._how(placement), placement.likeness.near
+        slot = self._plainest(placement, confirmed=near or how == _BY_CONSUMER)
         slots = {other for other in slots if not self.network.are_equal(slot, other)}
-        certain = near or how == _BY_CONSUMER
-        if slots and self.network.ops[max(slot, *slots)] in ("Relu", "Clip") and not near:
-            # A dump before or after a ReLU serves its consumer alike, and most ports fuse the two.
-            both = {slot, *slots}
-            certain = certain or (len(both) == 2 and self.network.sources[max(both)] == [min(both)])
+        certain = near or how == _BY_CONSUMER or self._either_side_of_a_relu({slot, *slots})
         if certain:
             slots = {s for s in slots if self.network.unmoved(s) != self.network.unmoved(slot)}
             # Steps that leave its values as they are make no rivals; the last one has the others behind it.
@@ -75,6 +58,33 @@ class Conclusions:
         confirmed = confirmed and self.by_name.keys().isdisjoint(rivals)  # an add takes both operands alike
         alike = merit(placement) > 3 * LIKE and not placement.unscaled and dump not in self.doubts
         return bool(placement.reading) and not (placement.likeness.near or confirmed or alike)
+
+    def _as_a_copy(self, name: str, original: Dump) -> Outcome:
+        outcome, theirs = self.about(original), original.tensor.name
+        if isinstance(outcome, Match):
+            return Match(outcome.slot, f"copy of {theirs}")
+        return f"{name} is a copy of {theirs}, which has no pair."
+
+    def _is_idle(self, placement: Placement) -> bool:
+        """Integers that resemble nothing, and that the next layer does without."""
+        unlike = placement.unscaled and not placement.feeds and merit(placement) < 0
+        return unlike and self._next_is_near(placement)
+
+    def _plainest(self, placement: Placement, confirmed: bool) -> int:
+        """Its slot, or the one beside it that a port is likelier to hold."""
+        slot = placement.slot
+        if self.network.forms[slot].heads and placement.reading and placement.reading.axes:
+            plain = self.network.as_it_lies(slot)
+            slot = slot if self._name(plain) in self.by_name else plain
+        if not confirmed and self.network.gets_a_bias(slot):
+            (biased,) = self.network.readers[slot]  # a wrong bias makes it more like the bare product
+            slot = slot if self._name(biased) in self.by_name else biased
+        return slot
+
+    def _either_side_of_a_relu(self, slots: set[int]) -> bool:
+        """Both serve the consumer alike, and most ports fuse the two."""
+        rectified = len(slots) == 2 and self.network.ops[max(slots)] in ("Relu", "Clip")
+        return rectified and self.network.sources[max(slots)] == [min(slots)]
 
     def _holds(self, slot: int, dump: Dump) -> bool:
         """Whether another dump with the same bytes is that layer, so that it makes no odds which is which."""
