@@ -245,3 +245,48 @@ def test_a_mean_that_cancels_is_not_taken_for_a_16_bit_layer(tmp_path, offset):
     dumps = {"x": x, "mean": x[..., ::-1].cumsum(2)[..., -1:] / 16, "y": np.tanh(x)}
     assert aligner.compare(tmp_path / "ref", dumps).verdict == "aligned"
     assert aligner.compare(tmp_path / "ref", dumps | {"mean": dumps["mean"] + 0.01}).verdict == "diverged"
+
+
+def test_a_sine_magnifies_the_rounding_of_a_16_bit_angle(tmp_path):
+    nodes = [helper.make_node("Mul", ["x", "rate"], ["angle"]), helper.make_node("Sin", ["angle"], ["y"])]
+    tiny.save(tmp_path / "m.onnx", nodes, {"x": (1, 500)}, ["y"], {"rate": np.array(30, "f4")})
+    x = np.random.default_rng(0).normal(size=(1, 500)).astype("f2")
+    aligner.record(tmp_path / "m.onnx", x.astype("f4"), tmp_path / "ref")
+    assert aligner.compare(tmp_path / "ref", {"x": x, "y": np.sin(30 * x)}).verdict == "aligned"
+    assert aligner.compare(tmp_path / "ref", {"x": x, "y": np.sin(31 * x)}).verdict == "diverged"
+
+
+@pytest.mark.parametrize(
+    ("before_the_tap", "after_it", "verdict"),
+    [(0, 1e-8, "aligned"), (1e-8, 0, "aligned"), (0, 0, "diverged")],
+)
+def test_a_dump_may_lie_on_either_side_of_an_epsilon(tmp_path, before_the_tap, after_it, verdict):
+    steps = [("Exp", ["x"], "power"), ("Add", ["power", "eps"], "safe"), ("Log", ["safe"], "y")]
+    nodes = [helper.make_node(op, inputs, [output]) for op, inputs, output in steps]
+    tiny.save(tmp_path / "m.onnx", nodes, {"x": (1, 500)}, ["y"], {"eps": np.array(1e-8, "f4")})
+    x = np.random.default_rng(0).uniform(-20, 3, (1, 500)).astype("f4")
+    aligner.record(tmp_path / "m.onnx", x, tmp_path / "ref")
+    power = np.exp(x) + np.float32(before_the_tap)
+    dumps = {"layer_0": power, "layer_1": np.log(power + np.float32(after_it))}
+    for names in (dumps, ("power", "y"), ("safe", "y")):
+        renamed = dict(zip(names, dumps.values(), strict=True))
+        assert aligner.compare(tmp_path / "ref", renamed).verdict == verdict
+
+
+def test_a_test_for_equality_does_not_raise_the_floor(tmp_path):
+    nodes = [
+        helper.make_node("MaxPool", ["x"], ["top"], kernel_shape=[2]),
+        helper.make_node("Slice", ["x", "start", "stop", "axis"], ["left"]),
+        helper.make_node("Equal", ["top", "left"], ["peak"]),
+        helper.make_node("Cast", ["peak"], ["mask"], to=1),
+        helper.make_node("Mul", ["left", "mask"], ["y"]),
+    ]
+    bounds = {"start": np.array([0]), "stop": np.array([-1]), "axis": np.array([2])}
+    tiny.save(tmp_path / "m.onnx", nodes, {"x": (1, 1, 500)}, ["y"], bounds)
+    x = np.random.default_rng(0).normal(size=(1, 1, 500)).astype("f4")
+    aligner.record(tmp_path / "m.onnx", x, tmp_path / "ref")
+    y = x[..., :-1] * (x[..., :-1] >= x[..., 1:])
+    assert aligner.compare(tmp_path / "ref", {"x": x, "y": y}).verdict == "aligned"
+    assert named(aligner.compare(tmp_path / "ref", {"x": x, "y": 1.002 * y})) == [
+        ("y", "scale.constant", "proved")
+    ]

@@ -109,7 +109,7 @@ def remark(old: Pair, new: Pair) -> Note | Mistake | None:
         return None  # nobody had said which it is
     if new.name != old.name:
         message = (
-            f"{layer} is named for {old.name}, but holds {new.name} ({new.slot.op}). The next layer agrees."
+            f"{layer} is named for {old.name}, but holds {new.name} ({new.slot.op}), and is judged as that."
         )
         return Note(message, "dump.moved", layer)
     if (new.dtype, new.swapped) == (old.dtype, old.swapped):

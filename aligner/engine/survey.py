@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from aligner.engine import readings
 from aligner.engine.check import Check
+from aligner.engine.epsilons import across_an_epsilon
 from aligner.engine.options import Options
 from aligner.engine.replay import Replay
 from aligner.judge.blur import Blur
@@ -136,10 +137,12 @@ def _reread(
     for check in checks:
         if stale.intersection(check.feeds):
             check = replace(survey(replay, check.pair, options), finding=check.finding, notes=check.notes)
-        doubted = check.judgement and not check.passed
-        if doubted and (
-            other := readings.reread(replay, check.pair, check.pair.name in feeding_failures, habits, noise)
-        ):
+        pair, feeding, other = check.pair, check.pair.name in feeding_failures, None
+        if check.judgement and not check.passed:
+            other = readings.reread(replay, pair, feeding, habits, noise)
+        elif check.passed and check.error and not pair.grid:
+            other = across_an_epsilon(replay, pair)
+        if other:
             stale.add(check.pair.name)
             replay = replay.moved(check.pair, other)
             old, check = check, survey(replay, other, options)

@@ -3,11 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from aligner.engine.check import Check
 from aligner.engine.comparison import Comparison
 from aligner.engine.options import Options
 from aligner.engine.sample import Compared
 from aligner.model.graph import Graph
 from aligner.model.node import LINEAR
+from aligner.pairing.outcome import inferred
 from aligner.trace.tensor import Sample, Trace
 
 _NORM = "BatchNormalization"
@@ -33,7 +35,12 @@ class WholeModelComparison(Comparison):
     def sample(self, *args: Any, **kwargs: Any) -> Compared:
         compared = super().sample(*args, **kwargs)
         missed = [u for u in compared.unpaired if u.tensor.damage or u.tensor.name in self.port.outputs]
-        return replace(compared, unpaired=missed)
+        return replace(compared, checks=[c for c in compared.checks if not _is_foreign(c)], unpaired=missed)
+
+
+def _is_foreign(check: Check) -> bool:
+    """It was paired for want of anything better, and what follows is right without it."""
+    return bool(check.finding and check.finding.cause == "dump.unread" and inferred(check.pair.matched))
 
 
 def _as_if_folded(port: Trace) -> Trace:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -29,6 +30,10 @@ _BOUNDED = ("Sigmoid", "Tanh", "Erf", "HardSigmoid")
 _EXACT = (
     *(*COPIES, "Transpose", "Concat", "Slice", "Split", "Gather", "Pad", "Expand", "Cast", "Where"),
     *("Relu", "Clip", "MaxPool", "Heads", "MergeHeads", "RepeatHeads", "RopeTable"),
+)
+_DECISIONS = (  # a shake would break their ties, which no rounding does
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Sign", "Floor", "Ceil", "Round"),
+    *("ReduceMax", "ReduceMin", "TopK", "ArgMax", "ArgMin"),
 )
 _ONLY_FIRST_IS_DATA = ("Resize", "Upsample", "Pow", "QuantizeLinear", "DequantizeLinear")
 
@@ -115,13 +120,7 @@ def derive(segment: Segment, precision: Precision) -> Floor:
     expected = segment.output
     if only_moves(segment):
         return lowest(segment, precision, rms(expected))
-    # Angles are worked out in float32, whatever the tensors are stored in.
-    angles = {
-        n.output
-        for node in segment.nodes
-        if node.op in ("Sin", "Cos")
-        for n in segment.up_to(node.output).nodes
-    }
+    angles = set(_angles(segment))
     fine = shake * FLOAT32.unit / precision.unit
     edits = [
         _shaken(n, i, *((fine, FLOAT32) if n.output in angles else (shake, precision)))
@@ -145,8 +144,16 @@ def derive(segment: Segment, precision: Precision) -> Floor:
     return floor if precision is FLOAT32 else replace(floor, rms=_SIXTEEN_BIT_LIMIT * noise)
 
 
+def _angles(segment: Segment) -> Iterator[str]:
+    """Those that follow from positions are worked out in float32, whatever the tensors are stored in."""
+    for part in (segment.up_to(node.output) for node in segment.nodes if node.op in ("Sin", "Cos")):
+        feeds = (segment.feeds[n] for node in part.nodes for n in node.inputs if n in segment.feeds)
+        if any(x.dtype.kind == "i" or (x.size > 1 and np.array_equal(x, np.rint(x))) for x in feeds):
+            yield from (node.output for node in part.nodes)
+
+
 def _shaken(node: Node, seed: int, shake: float, precision: Precision) -> Node:
-    if node.op in _EXACT:
+    if node.op in _EXACT or (node.op in _DECISIONS and precision is FLOAT32):
         return node
     single = shake * FLOAT32.unit / precision.unit  # one float32 rounding, on the scale of the shake
     for index in range(1 if node.op in _ONLY_FIRST_IS_DATA else len(node.inputs)):

@@ -115,7 +115,7 @@ class Supposed:
         placements: list[Placement] = []
         for reading, ours in dump.sketches(form).items():
             grid = dump.grid(self.network.slots[slot], reading)
-            unscaled = ours.integers and not grid and "float" in (form.dtype or "")
+            unscaled = "int" in reading.dtype and ours.integers and not grid and "float" in (form.dtype or "")
             if unscaled and self.network.quantised:
                 continue  # a quantised model has a tensor with a grid for these integers
             placement = Placement(dump, slot, reading, Likeness(), bool(self.key(slot)), unscaled)

@@ -18,7 +18,11 @@ def not_finite(view: View) -> Pattern | None:
     if not born.any():
         return None
     largest = float(np.abs(view.expected[born]).min())
-    if largest > FLOAT16.largest or (view.evidence.precision is FLOAT16 and np.isinf(view.port[born]).all()):
+    segment = view.evidence.segment
+    poles = segment and any(node.op in ("Log", "Div", "Reciprocal") for node in segment.nodes)
+    if largest > FLOAT16.largest or (
+        view.evidence.precision is FLOAT16 and np.isinf(view.port[born]).all() and not poles
+    ):
         message = f"{born.sum():,} values overflow float16, whose largest is 65504."
         fix = "Keep this layer, and its sums, in float32."
         return Pattern(
