@@ -1,7 +1,7 @@
 """Recording a reference from a .tflite model, with LiteRT's reference kernels."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,12 @@ class Runner:
             for slot in self._model.inputs:
                 interpreter.set_tensor(slot.index, sample[slot.name])
             interpreter.invoke()
-            return [self._tensor(slot, interpreter.get_tensor(slot.index)) for slot in self._aliases]
+            tensors = []
+            for slot in self._aliases:
+                # A loop keeps no memory for the results that nothing reads.
+                with suppress(*[ValueError] * (slot not in self._model.outputs)):
+                    tensors.append(self._tensor(slot, interpreter.get_tensor(slot.index)))
+            return tensors
 
     def save_model(self, writer: DumpWriter) -> None:
         with writer.attach("model.tflite") as (name, file):

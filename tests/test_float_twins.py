@@ -1,5 +1,7 @@
 """Quantised ports against a float reference: what is only their noise, and what is still a fault."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -70,3 +72,18 @@ def test_rounding_twice_and_a_dequantised_output_pass(pooling):
 def test_an_offset_and_a_wrong_dequantised_output_do_not(pooling):
     assert [f.layer for f in pooling(lambda sums: twice(sums) + 1, dequantised).findings] == ["mean"]
     assert [f.layer for f in pooling(twice, lambda y: dequantised(y**1.2)).findings] == ["y"]
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [("i1", None), ("i2", 8)])
+def test_headerless_integers_with_any_scale_and_zero_point_pass(tiny_ref, tmp_path, dtype, bits):
+    """A calibration on other inputs leaves each range a little wider than this one needs."""
+    limits, stored = np.iinfo(dtype), {}
+
+    def quantised(name, y):
+        low, high = y.min() - 0.1 * np.ptp(y), y.max() + 0.2 * np.ptp(y)
+        step = (high - low) / (limits.max - limits.min)
+        stored[name] = (np.rint(y / step) - np.rint(low / step) + limits.min).astype(dtype)
+        return np.rint(y / step) * step
+
+    port(weights=BYTES, after={name: partial(quantised, name) for name in port()})
+    assert aligner.compare(tiny_ref, tiny.write_raw(tmp_path, stored), weight_bits=bits).verdict == "aligned"

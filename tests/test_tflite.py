@@ -200,6 +200,9 @@ OPERATORS = {
     "split": lambda m: m.operator(
         "SPLIT", [m.constant(3), m.x()], m.y(1, 6, 8, 2) + m.y(1, 6, 8, 2), "Split", numSplits=2
     ),
+    "unpack": lambda m: m.operator(
+        "UNPACK", [m.x(1, 2, 8, 4)], m.y(1, 8, 4) + m.y(1, 8, 4), "Unpack", num=2, axis=1
+    ),
     "pad": lambda m: setting(m, "PAD", (1, 9, 11, 5), PADS),
     "pad with a value": lambda m: m.operator(
         "PADV2", [m.x(), m.constant(PADS), m.values()], m.y(1, 9, 11, 5)
@@ -430,3 +433,27 @@ def test_a_channel_last_port_does_not_turn_the_sequences_of_a_channel_last_model
     aligner.record(path := m.save(tmp_path), x, tmp_path / "ref")
     report = aligner.compare(tmp_path / "ref", outputs_by_number(path, x, tmp_path / "out"))
     assert report.verdict == "aligned" and [note.cause for note in report.notes] == ["layout.channel_last"]
+
+
+def test_a_loop_with_results_that_nothing_reads_is_recorded(tmp_path):
+    m = Model("float32")
+    main = m.graph
+    for part in ("condition", "body"):
+        m.graph = m.schema.SubGraphT(tensors=[], operators=[], name=part)
+        m.model.subgraphs.append(m.graph)
+        m.graph.inputs = count, x, kept = [m.tensor((), "int32"), *(m.tensor(MAP, "float32") for _ in "xk")]
+        if part == "condition":
+            m.graph.outputs = [m.tensor((), "bool")]
+            m.operator("LESS", [count, m.constant(3)], m.graph.outputs)
+        else:
+            m.graph.outputs = [m.tensor((), "int32"), m.tensor(MAP, "float32"), kept]
+            m.operator("ADD", [count, m.constant(1)], m.graph.outputs[:1], "Add")
+            m.operator("ADD", [x, kept], m.graph.outputs[1:2], "Add")
+    m.graph = main
+    x = m.x()
+    results = [m.tensor((), "int32"), *m.y(), m.tensor(MAP, "float32")]
+    m.operator("WHILE", [m.constant(0), x, x], results, "While", condSubgraphIndex=1, bodySubgraphIndex=2)
+    ones = np.ones(MAP, "f4")
+    aligner.record(m.save(tmp_path), ones, tmp_path / "ref")
+    assert aligner.compare(tmp_path / "ref", {"output": 4 * ones}).verdict == "aligned"
+    assert aligner.compare(tmp_path / "ref", {"output": 3 * ones}).verdict == "diverged"

@@ -257,7 +257,7 @@ def other_resize_rule(site: Site) -> Iterator[Hypothesis]:
     ramp = np.arange(site.x[0, 0].size, dtype=site.x.dtype).reshape(1, 1, *site.x.shape[2:]) ** 2
     sizes = np.array((1, 1, *site.y.shape[2:]))
     seen: set[bytes] = set()
-    for other in dict.fromkeys((mode, "nearest", "linear", "cubic")):
+    for other in dict.fromkeys((mode, "nearest", "linear", *["cubic"] * (site.x.ndim == 4))):
         for rule in dict.fromkeys((coordinates, "half_pixel", "asymmetric", "align_corners")):
             for tie in dict.fromkeys((rounding, "floor", "round_prefer_ceil", "round_prefer_floor", "ceil")):
                 attrs = dict(zip(keys, (other, rule, tie if other == "nearest" else "floor"), strict=True))

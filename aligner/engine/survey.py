@@ -15,7 +15,7 @@ from aligner.judge.floor import Floor, Judgement, lowest
 from aligner.judge.levelling import levelling
 from aligner.judge.metrics import measure, rms
 from aligner.judge.precision import FLOAT32, precision_of
-from aligner.judge.scales import hidden_step
+from aligner.judge.scales import hidden_step, is_binary
 from aligner.judge.steps import grid_of, step_floor, table_allowance
 from aligner.judge.verdict import judge
 from aligner.model.integer import TABLES
@@ -97,6 +97,10 @@ def _blur(check: Check, segment: Segment, replay: Replay, options: Options) -> B
     printed |= {name: (grid.step / 2, 0.0) for name, grid in wide.items() if grid}
     grids = [p.grid for p in (pair, *fed.values()) if p.fixed_point and p.grid]
     bits = min(((grid.limits[1] - grid.limits[0]).bit_length() for grid in grids), default=0)
+    for name, feed in fed.items():
+        if feed.scaling and feed.grid and not is_binary(feed.grid):  # the fit is bent by its layer's noise
+            doubt = 2.0 ** -min(options.weight_bits or bits, bits)
+            printed[name] = (doubt * feed.grid.step * 2**bits, 2 * doubt)
     lost, relative, step = *pair.tensor.printed, 0.0
     if pair.fixed_point and grids:
         lost, relative, step = 0.0, 0.0, grids[0].step

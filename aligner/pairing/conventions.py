@@ -77,13 +77,23 @@ def _type(pair: Pair, other: Array | None) -> str | None:
 
     fitting = [dtype for dtype in ("int16", "int8", "float64") if replace(pair, dtype=dtype).fits]
     best = min(("float32", "float16", "bfloat16", *fitting), key=misfit)
-    if (
-        best == "int8"
-        and other is not None
-        and other.min() >= 0 > replace(pair, dtype=best).flat().min() > -128
-    ):
-        return "uint8"
-    return best
+    unsigned = best == "int8" and other is not None and other.min() >= 0 and _is_unsigned(pair, other)
+    return "uint8" if unsigned else best
+
+
+def _is_unsigned(pair: Pair, other: Array) -> bool:
+    """Read with the wrong sign, bytes have a gap in their middle that the reference's values lack."""
+
+    def spread(values: Array) -> Array:
+        ordered = np.sort(values.reshape(-1)[:_LARGEST]).astype(np.float32)
+        return np.asarray(ordered - ordered.mean())
+
+    theirs = spread(other)
+    signed, unsigned = (spread(replace(pair, dtype=dtype).flat()) for dtype in ("int8", "uint8"))
+    return (
+        signed.size == theirs.size
+        and 1 - measure(unsigned, theirs).cosine < (1 - measure(signed, theirs).cosine) / 2
+    )
 
 
 def _magnitudes(values: Array) -> Array | None:

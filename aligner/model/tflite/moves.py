@@ -33,6 +33,17 @@ def _split(source: int, axis_at: int, b: Builder) -> None:
     b.add("Split", b.input(source), sizes, axis=planar_axis(axis, b.rank(source)))
 
 
+def _unpack(b: Builder) -> None:
+    """With its axis in front and merged into the next, equal parts of that have the outputs' shape."""
+    rank, (first, *rest) = b.rank(), b.output.shape
+    if rank > 4:
+        raise UnsupportedError
+    axis, count, grid = b.options.axis % rank, len(b.operator.outputs), b.slot(0).grid
+    turned = b.inner("Transpose", [b.stored()], grid, perm=(axis, *(n for n in range(rank) if n != axis)))
+    merged = b.inner("Reshape", [turned, b.literal([count * first, *rest])], grid)
+    b.add("Split", merged, b.literal([first] * count), axis=0)
+
+
 def _pad(b: Builder, mode: str = "constant") -> None:
     amounts = b.numbers(1)
     pads = b.literal([*planar(amounts[::2]), *planar(amounts[1::2])])
@@ -102,6 +113,7 @@ RULES: dict[str, Callable[[Builder], object]] = {
     "TRANSPOSE": _transpose,
     "CONCATENATION": _concatenate,
     "PACK": _pack,
+    "UNPACK": _unpack,
     "SPLIT": partial(_split, 1, 0),
     "SPLIT_V": partial(_split, 0, 2),
     "PAD": _pad,
