@@ -360,8 +360,7 @@ def test_a_shift_of_eight_bits_is_not_taken_for_swapped_bytes(ref):
 
     steps = np.rint(port()["stem_act"] * 2**12).astype(np.int16)
     assert causes(steps.byteswap()) == ["dump.byte_order"]
-    (cause,) = causes((steps + 128) >> 8)
-    assert cause.startswith(("quant.", "scale."))
+    assert causes((steps + 128) >> 8) == ["quant.shift"]
 
 
 def test_floats_whose_swapped_bytes_are_zeros_prove_no_byte_order(tmp_path):

@@ -1,5 +1,6 @@
 """Mistakes of a power-of-two fixed-point port, seen against a float model. Its own integers are unknown."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -8,6 +9,7 @@ import numpy as np
 from aligner.causes.catalogue import Hypothesis, cause
 from aligner.causes.quant import SHIFT_FIX, WRAP_FIX, WRAPS, shift_message
 from aligner.causes.site import Site
+from aligner.judge.metrics import rms
 from aligner.model.grid import power_above
 from aligner.model.node import LINEAR
 from aligner.trace.tensor import Array
@@ -19,7 +21,10 @@ def _wrapped(half: float, values: Array) -> Array:
 
 @cause("quant.shift", (*LINEAR, "Add", "AveragePool", "GlobalAveragePool", "ReduceMean"), SHIFT_FIX)
 def shift_off_by_bits(site: Site) -> Iterator[Hypothesis]:
-    for bits in (1, -1, 2, -2, 3, -3, 4, -4) if site.evidence.blur.bits else ():
+    if not site.evidence.blur.bits:
+        return
+    seen = round(math.log2((rms(site.evidence.port) or 1) / (rms(site.evidence.expected) or 1)))
+    for bits in dict.fromkeys((1, -1, 2, -2, 3, -3, 4, -4, seen or 1)):
         edit = site.biased.writing(partial(np.multiply, np.float32(2.0**bits)), separable=True)
         yield Hypothesis(
             edit, shift_message(bits), port=-bits, reference=0, rule=str(bits), rare=abs(bits) > 1

@@ -80,7 +80,10 @@ def blind_spots(compared: Compared) -> Iterator[Note]:
         if c.judgement and not c.judgement.error.expected_rms and c.status == "ok"
     ]
     flat = [c.names[0] for c in compared.checks if c.passed and c.names[0] not in dead and _saturated(c)]
-    lost = [c.names[0] for c in compared.checks if c.judgement and c.passed and c.judgement.tolerance >= 1]
+    derived = [
+        (c, c.judgement) for c in compared.checks if c.judgement and c.passed and c.judgement.floor.noise
+    ]
+    lost = [check.names[0] for check, judgement in derived if judgement.tolerance >= 1]
     for layers, state in ((dead, "all zeros"), (flat, "saturated throughout"), (lost, "lost in rounding")):
         if layers:
             yield Note(
