@@ -57,8 +57,9 @@ class Runner:
         values = {**sample, **self._run(self._exposed, self._names, sample)}
         if self._plain:
             self._run(self._plain, self.outputs, sample)  # two sessions draw the same first random numbers
+            narrow = any(getattr(value, "dtype", None) == np.float16 for value in values.values())
             for name, plain in self._run(self._plain, self.outputs, sample).items():
-                _check_same(self.path, name, plain, values.get(name, plain))
+                _check_same(self.path, name, plain, values.get(name, plain), narrow)
             self._plain = None
         numeric = {n: v for n, v in values.items() if isinstance(v, np.ndarray) and v.dtype.name in DTYPES}
         tensors = []
@@ -124,12 +125,12 @@ def _computed(graph: Graph) -> list[Node]:
     return nodes
 
 
-def _check_same(path: Path, name: str, plain: Any, exposed: Any) -> None:
+def _check_same(path: Path, name: str, plain: Any, exposed: Any, narrow: bool) -> None:
     if not isinstance(plain, np.ndarray) or plain.dtype.kind not in "biuf":
         return
     scale = np.abs(plain[np.isfinite(plain)], dtype=np.float64).max(initial=0)
     # ONNX Runtime keeps float32 between the nodes of a float16 model, unless a tensor is exposed.
-    allowed = scale * (0.05 if plain.dtype == np.float16 else 1e-4)
+    allowed = scale * (0.05 if narrow else 1e-4)
     if plain.shape != exposed.shape or not np.allclose(plain, exposed, 0, allowed, equal_nan=True):
         raise AlignError(
             f"The output {name!r} of {path} changes when its tensors are exposed, so they cannot serve as "

@@ -11,6 +11,7 @@ import pytest
 import aligner
 from aligner import AlignError
 from aligner.cli import main
+from tests import tiny
 
 DIGITS = Path(__file__).parents[1] / "dumps" / "digits"
 MODEL = DIGITS / "ref" / "model.onnx"
@@ -146,3 +147,26 @@ def test_onnx_against_tflite(shared, tmp_path, flipped):
     assert [(finding.cause, finding.confidence) for finding in report.findings] == [
         ("padding.side", "proved")
     ]
+
+
+def test_a_converters_own_tensors_are_not_taken_for_wrong_layers(tmp_path):
+    """It spells a sum as the difference from a negated tensor, and keeps the sizes in another order."""
+    make = onnx.helper.make_node
+    start = [make("Tanh", ["x"], ["a"]), make("Sigmoid", ["x"], ["b"])]
+    plain = [make("Mul", ["a", "b"], ["c"]), make("Add", ["c", "x"], ["y"]), make("Shape", ["a"], ["size"])]
+    other = [
+        make("Neg", ["a"], ["minus"]),
+        make("Mul", ["minus", "b"], ["less"]),
+        make("Sub", ["x", "less"], ["y"]),
+    ]
+    other += [make("Transpose", ["a"], ["turned"]), make("Shape", ["turned"], ["size"])]
+    for name, nodes in {"plain": plain, "other": other}.items():
+        tiny.save(tmp_path / f"{name}.onnx", start + nodes, {"x": (4, 50)}, ["y"])
+    aligner.assert_aligned(tmp_path / "plain.onnx", tmp_path / "other.onnx", inputs="random")
+
+
+def test_a_float16_model_with_float32_ends_can_be_the_port(tmp_path):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    onnx.save(convert_float_to_float16(onnx.load(MODEL), keep_io_types=True), tmp_path / "half.onnx")
+    assert "float16" in aligner.assert_aligned(MODEL, tmp_path / "half.onnx", inputs=INPUT).precision

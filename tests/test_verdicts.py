@@ -290,3 +290,33 @@ def test_a_test_for_equality_does_not_raise_the_floor(tmp_path):
     assert named(aligner.compare(tmp_path / "ref", {"x": x, "y": 1.002 * y})) == [
         ("y", "scale.constant", "proved")
     ]
+
+
+def test_a_dumped_mask_may_have_any_large_negative_value(tmp_path):
+    steps = [
+        ("Mul", ["hidden", "lowest"], "mask"),
+        ("MatMul", ["x", "x"], "scores"),
+        ("Add", ["scores", "mask"], "masked"),
+    ]
+    steps += [("Softmax", ["masked"], "shares"), ("MatMul", ["shares", "x"], "y")]
+    nodes = [helper.make_node(op, inputs, [output]) for op, inputs, output in steps]
+    inputs = {
+        "x": np.random.default_rng(0).normal(size=(1, 8, 8)).astype("f4"),
+        "hidden": np.float32([[[0] * 5 + [1] * 3]]),
+    }
+    tiny.save(
+        tmp_path / "m.onnx",
+        nodes,
+        {n: x.shape for n, x in inputs.items()},
+        ["y"],
+        {"lowest": np.array(-3e38, "f4")},
+    )
+    aligner.record(tmp_path / "m.onnx", inputs, tmp_path / "ref")
+
+    def verdict(mask):
+        powers = np.exp(inputs["x"] @ inputs["x"] + mask)
+        y = powers / powers.sum(-1, keepdims=True) @ inputs["x"]
+        return aligner.compare(tmp_path / "ref", {"mask": mask, "y": y}).verdict
+
+    assert verdict(-1e4 * inputs["hidden"]) == "aligned"
+    assert verdict(-1e4 * np.roll(inputs["hidden"], 1)) == verdict(-5 * inputs["hidden"]) == "diverged"

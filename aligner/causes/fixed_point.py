@@ -27,7 +27,12 @@ def shift_off_by_bits(site: Site) -> Iterator[Hypothesis]:
     for bits in dict.fromkeys((1, -1, 2, -2, 3, -3, 4, -4, seen or 1)):
         edit = site.biased.writing(partial(np.multiply, np.float32(2.0**bits)), separable=True)
         yield Hypothesis(
-            edit, shift_message(bits), port=-bits, reference=0, rule=str(bits), rare=abs(bits) > 1
+            edit,
+            shift_message(bits),
+            port=-bits,
+            reference=0,
+            rule=str(bits),
+            rare=abs(bits) > 1 and bits != seen,
         )
 
 

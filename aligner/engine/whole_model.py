@@ -1,15 +1,18 @@
 """A port that was recorded from a model of its own. Nobody chose its taps: it holds every tensor."""
 
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from aligner.engine.check import Check
 from aligner.engine.comparison import Comparison
+from aligner.engine.diagnosis import Diagnosis
 from aligner.engine.options import Options
 from aligner.engine.sample import Compared
 from aligner.model.graph import Graph
 from aligner.model.node import LINEAR
-from aligner.pairing.outcome import inferred
+from aligner.pairing.outcome import WEAK, inferred
 from aligner.trace.tensor import Sample, Trace
 
 _NORM = "BatchNormalization"
@@ -31,16 +34,34 @@ class WholeModelComparison(Comparison):
         if ref.count and port.count and _names(port) - _names(ref):
             port = replace(port, notes=[*port.notes, note])
         super().__init__(ref, port, graph, options, **facts)
+        self._foreign = set(graph.static if graph else ())
+        """The port's tensors that are left out. Converters rearrange the arithmetic on shapes freely."""
 
-    def sample(self, *args: Any, **kwargs: Any) -> Compared:
-        compared = super().sample(*args, **kwargs)
+    def sample(
+        self, index: int, diagnosis: Diagnosis, previous: Compared | None = None, sample: Sample | None = None
+    ) -> Compared:
+        whole = sample or self.port.sample(index)
+        self._foreign |= {tensor.name for tensor in whole.tensors if tensor.op == "Shape"}
+        while True:
+            kept = [t for t in whole.tensors if t.name not in self._foreign or t.name in self.port.outputs]
+            compared = super().sample(index, diagnosis, previous, replace(whole, tensors=kept))
+            if not (foreign := set(self._mispaired(compared.checks)) - self._foreign):
+                break
+            self._foreign |= foreign
         missed = [u for u in compared.unpaired if u.tensor.damage or u.tensor.name in self.port.outputs]
-        return replace(compared, checks=[c for c in compared.checks if not _is_foreign(c)], unpaired=missed)
+        return replace(compared, unpaired=missed)
 
-
-def _is_foreign(check: Check) -> bool:
-    """It was paired for want of anything better, and what follows is right without it."""
-    return bool(check.finding and check.finding.cause == "dump.unread" and inferred(check.pair.matched))
+    def _mispaired(self, checks: Sequence[Check]) -> Iterator[str]:
+        """Those paired for want of anything better, if the next layer or the outputs show no such error."""
+        outputs = [c.accumulated for c in checks if c.names[0] in self.port.outputs]
+        left = max((error.rel_l2 if error else math.inf for error in outputs), default=math.inf)
+        for check in (check for check in checks if not check.passed and inferred(check.pair.matched)):
+            unread = check.finding and check.finding.cause == "dump.unread"
+            weak = check.pair.matched in WEAK or not (
+                "float" in (check.pair.slot.dtype or "") or check.pair.grid
+            )
+            if unread or (weak and 10 * left < min(check.error, 1)):
+                yield check.names[0]
 
 
 def _as_if_folded(port: Trace) -> Trace:

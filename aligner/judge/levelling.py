@@ -18,7 +18,8 @@ def levelling(graph: Graph, name: str, expected: Array) -> Rewrite | None:
     """What to do to both sides so that every value counts alike; None for an ordinary tensor."""
     if not graph.attends or expected.dtype.kind != "f" or expected.ndim < 2 or not expected.size:
         return None
-    if graph.softmax_after(name) and expected.ndim > 2:
+    is_mask = expected.max() == 0 and expected.min() < MASKED
+    if is_mask or (graph.softmax_after(name) and expected.ndim > 2):
         seen = np.abs(expected[expected > MASKED])
         return partial(_masked_to, np.float32(-2 * seen.max(initial=0.5)))
     with np.errstate(over="ignore"):

@@ -10,7 +10,7 @@ from aligner.errors import AlignError
 from aligner.judge.metrics import measure
 from aligner.model.graph import Graph
 from aligner.pairing.names import pair_by_name
-from aligner.pairing.outcome import BY_LIKENESS, BY_MAP, BY_ORDER, BY_SIZE, Match, Outcome, Target, same_bytes
+from aligner.pairing.outcome import BY_LIKENESS, BY_MAP, WEAK, Match, Outcome, Target, same_bytes
 from aligner.pairing.pair import Pair, Slot, Unpaired
 from aligner.result import Note
 from aligner.trace.naming import Repeats, some
@@ -132,11 +132,8 @@ class Matcher:
             yield Note(f"Left out, as [pairs] asks: {some(left_out)}.", "dump.left_out")
         if unused := self._chosen.keys() - {*names, *self._found}:
             yield Note(f"[pairs] names dumps that the port lacks: {some(sorted(unused))}.", "dump.pairing")
-        weak = [
-            n
-            for n, o in self._found.items()
-            if isinstance(o, Match) and o.how in (BY_LIKENESS, BY_ORDER, BY_SIZE)
-        ]
+        names = [name for name in names if name in self._found]
+        weak = [name for name in names if isinstance(o := self._found[name], Match) and o.how in WEAK]
         if weak:
             message = (
                 f"Paired by order, size and likeness alone, since the values match nothing: {some(weak)}."

@@ -17,6 +17,7 @@ BY_MAP = "map"
 BY_LIKENESS = "likeness"
 BY_ORDER = "order and size"
 BY_SIZE = "size"
+WEAK = (BY_LIKENESS, BY_ORDER, BY_SIZE)
 AMBIGUOUS = "Say which in the [pairs] table; `align pair` writes one."
 
 Mistaken = Callable[["Segment", Callable[[Array], float], bool], Array | None]
