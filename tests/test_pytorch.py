@@ -234,3 +234,30 @@ def test_without_a_model_a_dropout_is_no_rival_to_the_layer_before_it(blocks):
     dumps = numbered_outputs(port, x.bfloat16(), [m for block in port for m in (block.out, block)])
     named = {f"{('out', 'dropout', 'block')[n % 3]}{n // 3}": y for n, y in enumerate(right.values())}
     assert aligner.compare(named, dumps).verdict == "aligned"
+
+
+class Embedded(torch.nn.Module):
+    """As in RoBERTa, one embedding is all zeros. As in T5, a bias is looked up by distance alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.word, self.kind, self.place = (torch.nn.Embedding(20, 16) for _ in range(3))
+        self.kind.weight.data.zero_()
+        self.distance = torch.nn.Embedding(20, 2)
+        self.norm, self.head = torch.nn.LayerNorm(16), torch.nn.Linear(16, 5)
+
+    def forward(self, ids):
+        x = self.norm(self.word(ids) + self.kind(ids // 10) + self.place((ids > 0).cumsum(1)))
+        heads, at = x.view(1, -1, 2, 8).transpose(1, 2), torch.arange(ids.shape[1])
+        bias = self.distance((at - at[:, None]).abs()).permute(2, 0, 1)
+        mixed = (heads @ heads.transpose(2, 3) + bias).softmax(-1) @ heads
+        return self.head(mixed.transpose(1, 2).flatten(2))
+
+
+def test_dumps_of_tables_that_the_input_hardly_touches_are_paired(tmp_path):
+    torch.manual_seed(0)
+    model, ids = Embedded().eval(), torch.randint(1, 20, (1, 9))
+    aligner.record(model, ids, tmp_path)
+    report = aligner.compare(tmp_path, numbered_outputs(model, ids, list(model.children())))
+    assert report.verdict == "aligned"
+    assert [layer.ref for layer in report.layers if layer.layer == "layer_1"] == ["kind"]

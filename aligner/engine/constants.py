@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -20,9 +21,10 @@ from aligner.model.folding import Linear
 from aligner.model.graph import Graph
 from aligner.model.node import Node, always
 from aligner.model.segment import Segment
-from aligner.pairing.pair import Pair, Slot
+from aligner.pairing.names import pair_by_name
+from aligner.pairing.pair import Pair, Slot, Unpaired
 from aligner.result import Mistake, family
-from aligner.trace.tensor import Array, Shape
+from aligner.trace.tensor import Array, Shape, Tensor
 
 CONSTANT = "Constant"
 
@@ -50,7 +52,33 @@ class Constants:
         self._weights = {layer.node.inputs[1]: layer for layer in layers}
         self._biases = {_bias_name(layer): layer for layer in self._weights.values()}
 
-    def slots(self) -> Iterator[Slot]:
+    def paired(self, tensors: Sequence[Tensor]) -> list[Pair | Unpaired]:
+        """By name; and a table that the exporter worked out, such as a position bias, by its values."""
+        slots = list(self._slots())
+        tables: dict[int, list[Slot]] = defaultdict(list)
+        for slot in (slot for slot in slots if self._is_table(slot.name)):
+            tables[self.graph.constants[slot.name].size].append(slot)
+
+        def by_values(entry: Unpaired) -> Pair | Unpaired:
+            sizes = (entry.tensor.nbytes // width for width in (4, 2))
+            pairs = (
+                Pair.of(entry.tensor, slot, "content") for size in sizes for slot in tables.get(size, ())
+            )
+            return next((pair for pair in pairs if pair.fits and self._holds(pair)), entry)
+
+        return [by_values(e) if isinstance(e, Unpaired) else e for e in pair_by_name(slots, tensors)]
+
+    def _is_table(self, name: str) -> bool:
+        applied = any(
+            node.op in ("Add", "Mul", "Where", "Mask") for node in self.graph.consumers.get(name, ())
+        )
+        return applied and self.graph.is_parameter(name) and self.graph.constants[name].squeeze().ndim > 1
+
+    def _holds(self, pair: Pair) -> bool:
+        ours, theirs = (np.sort(values, None) for values in (pair.flat(), self.graph.constants[pair.name]))
+        return bool(theirs[0] < theirs[-1]) and measure(ours, theirs).rel_l2 < 0.005
+
+    def _slots(self) -> Iterator[Slot]:
         for name, values in self.graph.constants.items():
             layer, role = (
                 (self._weights[name], "weight") if name in self._weights else (self._biases.get(name), "bias")

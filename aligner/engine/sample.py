@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,7 +17,6 @@ from aligner.engine.reference import Reference
 from aligner.model.graph import Graph
 from aligner.pairing.conventions import settle
 from aligner.pairing.matching import Matcher, Matching
-from aligner.pairing.names import pair_by_name
 from aligner.pairing.outcome import Target
 from aligner.pairing.pair import Pair, Slot, Unpaired
 from aligner.trace.tensor import Array, Tensor
@@ -87,10 +86,10 @@ def _matched(
         untyped = theirs and theirs.slot.dtype is None and "int" in dtype
         return theirs.tensor.values(dtype) if theirs and untyped else reference.value(name)
 
-    def constants() -> Iterable[Slot]:
+    def constants(unknown: Sequence[Tensor]) -> Sequence[Pair | Unpaired]:
         from aligner.engine.constants import Constants
 
-        return Constants(graph).slots() if graph else ()
+        return Constants(graph).paired(unknown) if graph else ()
 
     mistaken = partial(diagnosis.guesses.on_segment, graph) if graph else None
     target = Target(list(reference.slots.values()), value, graph, ordered[0], mistaken)
@@ -145,9 +144,7 @@ def _constants(replayed: Replayed, unpaired: Sequence[Unpaired]) -> tuple[list[C
 
     constants = Constants(replayed.replay.graph)
     checks, rest = [], []
-    for old, entry in zip(
-        unpaired, pair_by_name(constants.slots(), [u.tensor for u in unpaired]), strict=True
-    ):
+    for old, entry in zip(unpaired, constants.paired([u.tensor for u in unpaired]), strict=True):
         if isinstance(entry, Unpaired) or entry.tensor.damage:
             rest.append(old)
         elif replayed.options.selects((entry.tensor.name, entry.name)):

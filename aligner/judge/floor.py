@@ -148,7 +148,7 @@ def _angles(segment: Segment) -> Iterator[str]:
     """Those that follow from positions are worked out in float32, whatever the tensors are stored in."""
     for part in (segment.up_to(node.output) for node in segment.nodes if node.op in ("Sin", "Cos")):
         feeds = (segment.feeds[n] for node in part.nodes for n in node.inputs if n in segment.feeds)
-        if any(x.dtype.kind == "i" or (x.size > 1 and np.array_equal(x, np.rint(x))) for x in feeds):
+        if any(x.dtype.kind == "i" or (x.size > 1 and _is_whole(x)) for x in feeds):
             yield from (node.output for node in part.nodes)
 
 
@@ -176,23 +176,28 @@ def _shaken(node: Node, seed: int, shake: float, precision: Precision) -> Node:
     # Libraries compute these to a fixed absolute error, which dwarfs a far tail.
     absolute = single / 10 if node.op in _BOUNDED else 0.0
     absolute += shake * precision.smallest / precision.unit if precision.smallest > 1e-30 else 0.0
-    return (
-        node.writing(partial(jitter, relative=0.0, seed=8 * seed + 7, absolute=absolute))
-        if absolute
-        else node
-    )
+
+    def blurred(y: Array) -> Array:
+        return (
+            y
+            if node.op not in _BOUNDED and y.dtype.kind == "f" and _is_whole(y)
+            else jitter(y, 0.0, 8 * seed + 7, absolute)
+        )
+
+    return node.writing(blurred) if absolute else node
+
+
+def _is_whole(values: Array) -> bool:
+    """A mask, a position or a count is exact."""
+    return np.array_equal(head := values.flat[:64], np.rint(head)) and np.array_equal(values, np.rint(values))
 
 
 def jitter(values: Array, relative: float, seed: int, absolute: float = 0.0) -> Array:
     """Each value moved up or down at random, by `relative` of itself plus `absolute`."""
     if not isinstance(values, np.ndarray) or values.dtype.kind != "f":
         return values
-    if (
-        not absolute
-        and np.array_equal(head := values.flat[:64], np.rint(head))
-        and np.array_equal(values, np.rint(values))
-    ):
-        return values  # a mask, a position or a count is exact
+    if not absolute and _is_whole(values):
+        return values
     row = signs(seed)[: values.size]
     flat = values.reshape(-1)
     result = np.empty_like(flat)

@@ -16,7 +16,7 @@ from aligner.result import Note
 from aligner.trace.naming import Repeats, some
 from aligner.trace.tensor import Tensor
 
-Others = Callable[[], Iterable[Slot]]
+Others = Callable[[Sequence[Tensor]], Iterable[Pair | Unpaired]]
 
 _COUNTER = re.compile(r"(op|layer|node|tensor|blob|out|output|dump|t|l)?[\W_]?\d+", re.IGNORECASE)
 
@@ -41,9 +41,9 @@ class Matcher:
         self._notes: list[Note] = []
 
     def match(
-        self, target: Target, tensors: Sequence[Tensor], ordered: bool, others: Others = tuple
+        self, target: Target, tensors: Sequence[Tensor], ordered: bool, others: Others = lambda _: ()
     ) -> Matching:
-        """A dump that is named for one of the `others`, such as weights, is left unpaired."""
+        """A dump that `others` pairs, as with weights, is left unpaired."""
         tensors = _told_apart(tensors)
         kept = [tensor for tensor in tensors if self._chosen.get(tensor.name) != ""]
         slots = {slot.name: slot for slot in target.slots}
@@ -96,7 +96,7 @@ class Matcher:
         }
         named = _named(entries)
         unknown = [e.tensor for name, e in entries.items() if name not in named]
-        claimed = pair_by_name(others(), unknown) if unknown else ()
+        claimed = others(unknown) if unknown else ()
         elsewhere = {entry.tensor.name for entry in claimed if isinstance(entry, Pair) and entry.fits}
         unknown = [tensor for tensor in unknown if tensor.name not in elsewhere]
         suspects = _suspects(target, named, unknown)

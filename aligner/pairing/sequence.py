@@ -79,13 +79,13 @@ class _Step:
         for parent in beam:
             supposed = Supposed(self.expectations, parent.placed)
             children += self._placed(parent, self._mixed_up(parent, supposed))
-            if found:
+            if found and not _is_sounder(parent, found[0].parent):
                 children += self._alongside(parent, supposed, *found)
                 continue
             ours = list(self._children(parent, supposed, leading=parent is beam[0]))
             children += ours
             exact = [c for c in ours if c.placement and c.placement.likeness.exact and c.placement.reading]
-            if exact and not self.dump.original:
+            if exact and not self.dump.original and not found:
                 best = min(exact, key=lambda child: child.rank)
                 found = best, supposed.key(best.slot or 0)
         return survivors(children, self.network)
@@ -262,3 +262,10 @@ class _Step:
             child.channel_last = parent.channel_last if reading.channel_last is None else reading.channel_last
             child.resized = reading.shape != self.network.forms[placement.slot].shape
         return child
+
+
+def _is_sounder(parent: Hypothesis, leader: Hypothesis | None) -> bool:
+    """Whether it is nearly as good, and takes the last dump for zeros that the leader takes for a fault."""
+    if not leader or not leader.placement or not parent.placement or parent.rank > leader.rank + CLEAR:
+        return False
+    return parent.placement.likeness == DEAD != leader.placement.likeness
