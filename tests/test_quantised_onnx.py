@@ -107,3 +107,19 @@ def test_scales_that_are_computed_at_run_time_stay_as_the_model_spells_them(tmp_
     graph, _ = record(written(text), tmp_path)
     assert not graph.grids
     assert worst_errors(tmp_path / "ref")["y"] == 0
+
+
+def test_float_layers_after_integer_ones_allow_for_the_rounding_inside(tmp_path):
+    import onnxruntime
+
+    model = onnx.load_from_string(zoo.serialized("stacked.qdq"))
+    (output,) = model.graph.output
+    model.graph.node.append(onnx.helper.make_node("Atan", [output.name], ["bent"]))
+    output.name = "bent"
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    for seed in range(6):
+        _, x = zoo.sample("stacked.qdq", seed)
+        record(model.SerializeToString(), tmp_path, x)
+        (y,) = session.run(None, {"input": x})
+        aligner.assert_aligned(tmp_path / "ref", {"bent": y})
+    assert aligner.compare(tmp_path / "ref", {"bent": y[:, ::-1]}, budget=0.1).verdict == "diverged"

@@ -203,8 +203,10 @@ def product_in_32_bits(site: Site, quant: Quantised) -> Iterator[Hypothesis]:
     def overflowing(bits: int, twice: bool, sums: Array, multiplier: Array) -> Array:
         mantissa, exponent = q31(multiplier)
         mantissa = shift_ties_up(mantissa, np.array(31 - bits))
-        product = wrapped((sums << np.maximum(exponent, 0)) * mantissa, 32)
-        shift = np.maximum(-exponent, 0)
+        whole = (sums << np.maximum(exponent, 0)) * mantissa
+        product, shift = wrapped(whole, 32), np.maximum(-exponent, 0)
+        if np.array_equal(product, whole):  # else another way of rounding could pass for an overflow
+            return quant.rule.requantise(sums, multiplier)
         if twice:
             return shift_ties_away(shift_ties_up(product, np.array(bits)), shift)
         return shift_ties_up(product, bits + shift)

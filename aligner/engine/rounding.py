@@ -6,7 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
 
+import numpy as np
+
 from aligner.engine.replay import Replay
+from aligner.judge.floor import Floor
+from aligner.judge.metrics import rms
+from aligner.judge.precision import FLOAT32
 from aligner.judge.steps import grid_of, mismatches, with_rule
 from aligner.model import integer
 from aligner.model.node import Node
@@ -58,7 +63,10 @@ def _best(
     @cache
     def wrong(*rules: Rule) -> int:
         edits = _edits(segment.nodes, dict(zip(choices, rules, strict=True)))
-        return mismatches(port, segment.run(edits), grid) if grid else 1
+        output = segment.run(edits)
+        if grid:
+            return mismatches(port, output, grid)
+        return int(np.count_nonzero(Floor.plain(FLOAT32, rms(output)).wrong(port, output)))
 
     def count(choice: Mapping[str, Rule]) -> int:
         return wrong(*choice.values())

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from aligner.judge.floor import Floor, Judgement, signs
+from aligner.judge.floor import Floor, Judgement, jitter, signs
 from aligner.judge.metrics import measure
 from aligner.model import integer
 from aligner.model.grid import Grid
@@ -66,15 +67,29 @@ def judge_steps(port: Array, segment: Segment, grid: Grid) -> Judgement:
         inside = bool(((port >= low - 0.01 * step) & (port <= high + 0.01 * step)).all())
         widest = max(float(np.max(high - expected)), float(np.max(expected - low)), step)
         return Judgement(error, replace(floor, absolute=1.01 * widest, rms=0.5 * widest), inside)
-    # A step that one rounding flips moves the next layer's sums, so the response to flips is the measure.
+    floor = flips(segment, step)
+    return Judgement(error, floor, floor.holds(port, expected, error))
+
+
+def flips(segment: Segment, step: float) -> Floor:
+    """A step that one rounding flips moves the next layer's sums, so the response to flips is the measure."""
+    expected, rounders = segment.output, roundings(segment)
     responses = [
         measure(segment.run(_dithered(n, seed + i) for i, n in enumerate(rounders)), expected)
         for seed in (0, 999)
     ]
     noise, peak = max(r.rms for r in responses), max(r.max_abs for r in responses)
     few = 1 + 4 / np.sqrt(expected.size)  # a few values give only a rough rms
-    floor = Floor(1.5 * few * noise + step / np.sqrt(expected.size), 2 * peak + 1.01 * step, 0.0, noise)
-    return Judgement(error, floor, floor.holds(port, expected, error))
+    return Floor(1.5 * few * noise + step / np.sqrt(expected.size), 2 * peak + 1.01 * step, 0.0, noise)
+
+
+def step_beyond(segment: Segment) -> float:
+    """The most that a float output moves when the last integers before it move by a step."""
+    last = [n for n in segment.nodes if n.quant and not all(r.quant for r in segment.readers(n.output))]
+    moves = (
+        n.writing(partial(jitter, relative=0, seed=0, absolute=n.quant.output.step)) for n in last if n.quant
+    )
+    return measure(segment.run(moves), segment.output).max_abs
 
 
 def exact_rule(port: Array, segment: Segment, grid: Grid) -> Rule | None:

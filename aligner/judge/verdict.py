@@ -4,7 +4,7 @@ from aligner.judge.blur import Blur
 from aligner.judge.floor import Floor, Judgement, derive, lowest
 from aligner.judge.metrics import measure
 from aligner.judge.precision import Precision
-from aligner.judge.steps import grid_of, judge_steps
+from aligner.judge.steps import flips, grid_of, judge_steps, roundings, step_beyond
 from aligner.model.segment import Segment
 from aligner.trace.tensor import Array
 
@@ -29,4 +29,12 @@ def judge(
 
 
 def floor_of(segment: Segment, precision: Precision, blur: Blur, size: float) -> Floor:
-    return blur.added(derive(segment, precision), size, segment)
+    floor = derive(segment, precision)
+    if (
+        roundings(segment) and not grid_of(segment) and segment.output.size
+    ):  # integer layers, and float ones after them
+        more = flips(segment, step_beyond(segment))
+        floor = Floor(
+            floor.rms + more.rms, floor.absolute + more.absolute, floor.relative, floor.noise + more.noise
+        )
+    return blur.added(floor, size, segment)
