@@ -116,7 +116,9 @@ def test_float_layers_after_integer_ones_allow_for_the_rounding_inside(tmp_path)
     (output,) = model.graph.output
     model.graph.node.append(onnx.helper.make_node("Atan", [output.name], ["bent"]))
     output.name = "bent"
-    session = onnxruntime.InferenceSession(model.SerializeToString())
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # else it saturates without VNNI
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     for seed in range(6):
         _, x = zoo.sample("stacked.qdq", seed)
         record(model.SerializeToString(), tmp_path, x)
