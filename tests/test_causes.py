@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import aligner
 from aligner import AlignError
@@ -303,3 +304,19 @@ def test_dumps_taken_at_the_end_from_shared_buffers_are_no_faults_of_the_port(ti
     dumps = port()
     report = aligner.compare(tiny_ref, dumps | {"a": dumps["block"][:, ::-1], "stem": dumps["b.bn"][:, ::-1]})
     assert {finding.cause for finding in report.findings} == {"dump.unread"}
+
+
+def test_an_epsilon_is_proved_in_a_norm_that_is_spelt_in_a_way_of_its_own(tmp_path):
+    steps = [
+        ("Abs", ["x"], "size"),
+        ("Add", ["size", "eps"], "safe"),
+        ("Sqrt", ["safe"], "root"),
+        ("Div", ["x", "root"], "y"),
+    ]
+    nodes = [helper.make_node(op, inputs, [output]) for op, inputs, output in steps]
+    tiny.save(tmp_path / "m.onnx", nodes, {"x": (1, 200)}, ["y"], {"eps": np.array(1e-3, "f4")})
+    x = np.random.default_rng(0).normal(size=(1, 200)).astype("f4")
+    aligner.record(tmp_path / "m.onnx", x, tmp_path / "ref")
+    (finding,) = aligner.compare(tmp_path / "ref", {"y": x / np.sqrt(np.abs(x) + np.float32(1e-5))}).findings
+    assert (finding.cause, finding.confidence) == ("norm.eps", "proved")
+    assert finding.params == {"port": 1e-5, "reference": 1e-3}

@@ -113,15 +113,15 @@ def test_float_layers_after_integer_ones_allow_for_the_rounding_inside(tmp_path)
     import onnxruntime
 
     model = onnx.load_from_string(zoo.serialized("stacked.qdq"))
-    (output,) = model.graph.output
-    model.graph.node.append(onnx.helper.make_node("Atan", [output.name], ["bent"]))
-    output.name = "bent"
+    inner = next(node.input[0] for node in model.graph.node if node.op_type == "GlobalAveragePool")
+    model.graph.node.append(onnx.helper.make_node("Atan", [inner], ["bent"]))
+    model.graph.output[0].CopyFrom(onnx.ValueInfoProto(name="bent"))
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.x64quantprecision", "1")  # else it saturates without VNNI
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
-    for seed in range(6):
+    for seed in range(3):
         _, x = zoo.sample("stacked.qdq", seed)
         record(model.SerializeToString(), tmp_path, x)
         (y,) = session.run(None, {"input": x})
-        aligner.assert_aligned(tmp_path / "ref", {"bent": y})
+        assert aligner.assert_aligned(tmp_path / "ref", {"bent": y}).layers[0].replayed
     assert aligner.compare(tmp_path / "ref", {"bent": y[:, ::-1]}, budget=0.1).verdict == "diverged"

@@ -44,13 +44,24 @@ def normalise(
     )
 
 
-@cause("norm.eps", (*NORMS, "GroupNormalization"), "Take eps from the model, also when folding BatchNorm.")
+@cause(
+    "norm.eps", (*NORMS, "GroupNormalization", "Add"), "Take eps from the model, also when folding BatchNorm."
+)
 def other_epsilon(site: Site) -> Iterator[Fitted]:
-    right = epsilon(site.node)
+    """Also in a norm that is spelt in a way of its own, as a small number added before a root."""
+    node, spelt = site.node, site.node.op == "Add"
+    if spelt and not (
+        site.is_constant(node.inputs[1])
+        and np.size(site.inputs[1]) == 1
+        and site.graph.following(node.output, "Sqrt")
+    ):
+        return
+    right = float(f"{site.inputs[1].item():.7g}") if spelt else epsilon(node)
 
     def using(eps: float) -> Hypothesis:
+        edit = node.reading(1, always(np.array(eps, np.float32))) if spelt else node.with_attrs(epsilon=eps)
         message = f"The port uses eps = {eps:g}; the model has {right:g}."
-        return Hypothesis(site.node.with_attrs(epsilon=eps), message, port=eps, reference=right, rule="eps")
+        return Hypothesis(edit, message, port=eps, reference=right, rule="eps")
 
     yield Fitted(using, [eps for eps in _EPSILONS if eps != right], lowest=0)
 
