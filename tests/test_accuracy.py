@@ -183,3 +183,9 @@ def test_a_hard_case_with_numbered_dumps(id, tmp_path):
 def assert_right(case, folder):
     outcome, _ = Examiner(folder, budget=10).examine(case, case.write(folder / "out"), ["align"])
     assert not outcome.marks["align"].missed, tables.miss(outcome)
+
+
+def test_a_doubled_bias_is_not_proved_from_scales_that_a_fault_has_set_adrift(tmp_path):
+    case = suite.build("fixed.quant.add_scales/stacked.float/45000")
+    outcome, _ = Examiner(tmp_path).examine(case, case.write(tmp_path / "out"), ["align"])
+    assert outcome.marks["align"].first and outcome.marks["align"].wrongly_proved == []

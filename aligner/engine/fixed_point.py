@@ -45,9 +45,12 @@ def credible(
     again = first.cause in found and halved and (first.nodes or explanation.complete)
     if doubtful and (first in ceilings or not (again or (explanation.shown and not (guessed and gains)))):
         return []
-    if fitted and first.cause == "scale.constant" and any(f.status in ("fault", "inherited") for f in feeds):
+    adrift = fitted and any(feed.status in ("fault", "inherited") for feed in feeds)
+    if adrift and first.cause == "scale.constant":
         return []  # the scale of the faulty layer before it may be off by as much
-    unsure = mistakes if any(inferred(pair.matched) for pair in guessed) else ceilings + gains * fitted
+    doubled = [m for m in mistakes if m.cause == "bias.doubled"]  # as are both scales, if they are too coarse
+    unsure = ceilings + gains * fitted + doubled * adrift
+    unsure = list(mistakes) if any(inferred(pair.matched) for pair in guessed) else unsure
     return [
         structs.replace(m, confidence="likely") if m in unsure and m.confidence == "proved" else m
         for m in mistakes
