@@ -4,6 +4,7 @@ import numpy as np
 
 from aligner.causes.buffers import LEFTOVERS, as_buffer, leftovers, tenants
 from aligner.causes.geometry import shifted
+from aligner.causes.patterns.descent import SHORT
 from aligner.causes.patterns.gains import layers
 from aligner.causes.patterns.view import Pattern, View, likely, regress
 from aligner.causes.site import Site
@@ -60,6 +61,8 @@ def left_in_the_buffer(view: View) -> Pattern | None:
     evidence, wrong = view.evidence, view.evidence.wrong
     if not evidence.segment or not evidence.graph or not view.finite:
         return None
+    if sum(node.op in LINEAR for node in evidence.segment.nodes) > SHORT:
+        return None  # each earlier tensor would need a long replay
     site = Site(evidence.segment.nodes[-1], evidence.segment, evidence.graph, evidence)
     loads = {tensor.label: tensor.load for tensor in tenants(site, 4)}
     layer = next((other for other in layers(view) if other.end is site.node), site)
