@@ -1,7 +1,7 @@
 """Recording a reference from a .tflite model, with LiteRT's reference kernels."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +43,11 @@ class Runner:
             interpreter.invoke()
             tensors = []
             for slot in self._aliases:
-                # A loop keeps no memory for the results that nothing reads.
-                with suppress(*[ValueError] * (slot not in self._model.outputs)):
+                try:
                     tensors.append(self._tensor(slot, interpreter.get_tensor(slot.index)))
+                except ValueError:  # a loop keeps no memory for the results that nothing reads
+                    if slot in self._model.outputs:
+                        raise
             return tensors
 
     def save_model(self, writer: DumpWriter) -> None:

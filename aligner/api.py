@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -147,7 +148,9 @@ def open_model(path: Path) -> Graph:
 
 
 def _has_bytes(model: Path) -> bool:
-    return bool(_reader(model).has_byte_weights(model))
+    with suppress(AlignError):  # a port's dump is of use without its model
+        return bool(_reader(model).has_byte_weights(model))
+    return False
 
 
 def _reader(model: Path) -> Any:

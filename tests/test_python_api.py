@@ -170,3 +170,9 @@ def test_a_float16_model_with_float32_ends_can_be_the_port(tmp_path):
 
     onnx.save(convert_float_to_float16(onnx.load(MODEL), keep_io_types=True), tmp_path / "half.onnx")
     assert "float16" in aligner.assert_aligned(MODEL, tmp_path / "half.onnx", inputs=INPUT).precision
+
+
+def test_a_recorded_port_needs_no_model_of_its_own(tmp_path):
+    aligner.record(MODEL, INPUT, tmp_path)
+    (tmp_path / "model.onnx").unlink()
+    aligner.assert_aligned(MODEL, tmp_path, inputs=INPUT)

@@ -101,6 +101,9 @@ def other_shortcut(view: View) -> Pattern | None:
     if not (alone or rectified or (abs(of_branch) < 0.15 and of_skip < 0.6)):
         return None
     message = "The branch is right, but what the port adds to it is not the shortcut."
+    message = (
+        "Both paths are right as they were dumped, but the output is not their sum." if alone else message
+    )
     mistake = likely("residual.source", message, "Check which buffer is added, and how it is indexed.")
     return Pattern(mistake, 0.42, None, complete=False)
 

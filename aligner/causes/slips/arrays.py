@@ -129,10 +129,10 @@ def _strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=16)
 def _indices(size: int, sizes: Shape) -> list[tuple[Sort, str, Array, bool]]:
     """Where each place takes its value from, with -1 for nowhere; and whether the slip is rare."""
-    at, half = np.arange(size), size // 2
+    at, half = np.arange(size, dtype=np.int32), size // 2
     usual: list[tuple[Sort, str, Array]] = [
         ("order", "its {}s in reverse order", at[::-1]),
         ("order", "the two halves of its {}s swapped", np.roll(at, half)),

@@ -100,3 +100,13 @@ def sigmoid_sign(step, rng, port):
     if step.inputs[0] not in port.dumped:
         return Made(same_as={"scale": "its input, which was not dumped, is multiplied by -1"})
     return None
+
+
+@mistake("activation.log_softmax", ops("Softmax"))
+def log_softmax(step, rng, port):
+    step.kernel = lambda run, x: np.log(softmax(step.p, run, x) + 1e-30)
+
+
+@mistake("activation.softmax_not_divided", ops("Softmax"))
+def softmax_not_divided(step, rng, port):
+    step.kernel = lambda run, x: np.exp(x - x.max(1, keepdims=True))

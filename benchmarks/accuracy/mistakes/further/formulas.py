@@ -3,7 +3,6 @@
 import numpy as np
 
 from ...port.convolution import interior, taps
-from ...port.kernels import softmax
 from ..activation import _instead
 from ..kind import activations, both, need, ops, right_kernel, spatial, unlisted
 from ..padding import padded_conv
@@ -51,10 +50,6 @@ unlisted("activation.rational_tanh", activations("Tanh"))(
 )
 unlisted("activation.slope_on_both_sides", activations("LeakyRelu"), same_as={"scale": "a plain gain"})(
     _instead(lambda x: 0.1 * x)
-)
-_kernel("activation.log_softmax", ops("Softmax"), lambda p, run, x: np.log(softmax(p, run, x) + 1e-30))
-_kernel(
-    "activation.softmax_not_divided", ops("Softmax"), lambda p, run, x: np.exp(x - x.max(1, keepdims=True))
 )
 
 _kernel("residual.averaged", ops("Add"), lambda p, run, a, b: (a + b) / 2, same_as={"scale": "a gain of 0.5"})

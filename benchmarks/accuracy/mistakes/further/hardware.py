@@ -85,8 +85,8 @@ def left_in_tiles(step, rng, port):
 @unlisted("layout.channels_rotated", both(weighted, lambda step: step.shape[1] > 4))
 def channels_rotated(step, rng, port):
     """A ring buffer's head is not reset."""
-    step.before.append(lambda x, run: np.roll(x, 3, 1))
     need(step.sources[0].shape[1] > 3)
+    step.before.append(lambda x, run: np.roll(x, 3, 1))
     return Made(same_as={"weights": "each filter meets other channels", "memory": "the pointer is off"})
 
 
