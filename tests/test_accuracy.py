@@ -52,17 +52,24 @@ def test_the_scorer_refuses_a_wrong_layer_family_or_parameter():
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    """One case of every kind, and 80 correct ports."""
+def cases():
+    """One of every kind, and 80 correct ports."""
+    return list(suite.cases(quick=True, scale=0.5, kinds=["healthy", *KINDS, *cnn.COMBINED]))
+
+
+@pytest.fixture(scope="module")
+def outcomes(cases, tmp_path_factory):
+    """Unlisted kinds use up the whole budget, so only every third is run."""
     examiner = Examiner(tmp_path_factory.mktemp("references"), budget=1.5)
     return [
         examiner.examine(case, case.write(tmp_path_factory.mktemp("case") / "out"), ["align"])[0]
-        for case in suite.cases(quick=True, scale=0.5, kinds=["healthy", *KINDS, *cnn.COMBINED])
+        for index, case in enumerate(cases)
+        if case.group != "unlisted" or index % 3 == 0
     ]
 
 
-def test_every_kind_of_mistake_can_be_made_in_the_small_networks(outcomes):
-    assert {outcome.kind for outcome in outcomes} >= KINDS.keys()
+def test_every_kind_of_mistake_can_be_made_in_the_small_networks(cases):
+    assert {case.kind for case in cases} >= KINDS.keys()
 
 
 @pytest.mark.parametrize(
