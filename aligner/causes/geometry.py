@@ -12,7 +12,7 @@ from aligner.trace.tensor import Array, Shape
 
 def with_window(node: Node, window: Window, output: Shape) -> Node:
     """The node, making `output` windows of this geometry whatever the size formula says."""
-    after = tuple(max(pad, 0) for pad in window.trailing(output))
+    after = window.pads_after(output)
     node = node.with_attrs(
         strides=window.strides, kernel_shape=window.kernel, auto_pad="NOTSET", ceil_mode=None
     )

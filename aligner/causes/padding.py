@@ -55,7 +55,7 @@ def other_sides(site: Site) -> Iterator[Hypothesis]:
         return  # that is residual.shifted
     for before, rules in _starts(window).items():
         moved = replace(window, before=before)
-        after = tuple(max(pad, 0) for pad in moved.trailing(window.output))
+        after = moved.pads_after(window.output)
         named = f" ({rules[0]})" if rules[:1] == ["TensorFlow SAME"] else ""
         yield Hypothesis(
             with_window(site.node, moved, window.output),

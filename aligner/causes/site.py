@@ -82,10 +82,8 @@ class Site:
 
     def padded_with(self, pad: Callable[[Array, list[tuple[int, int]]], Array]) -> Node:
         """The node, with its padding made by `pad(x, widths)`."""
-        window = self.window
-        after = tuple(max(n, 0) for n in window.trailing(window.output))
-        widths = [(0, 0), (0, 0), *zip(window.before, after, strict=True)]
-        node = self.node.with_attrs(pads=(0,) * 2 * len(after), auto_pad="NOTSET", ceil_mode=None)
+        widths = self.window.widths(self.window.output)
+        node = self.node.with_attrs(pads=(0,) * 2 * len(self.window.size), auto_pad="NOTSET", ceil_mode=None)
         return node.reading(0, lambda x: pad(x, widths))
 
     @cached_property

@@ -140,8 +140,7 @@ def tap_dropped_or_doubled(site: Site) -> Iterator[Hypothesis]:
 def pool_tap_dropped(site: Site) -> Iterator[Hypothesis]:
     window, maximum = site.window, site.node.op == "MaxPool"
     parts = dict(window.taps())
-    after = [max(pad, 0) for pad in window.trailing(window.output)]
-    widths = [(0, 0), (0, 0), *zip(window.before, after, strict=True)]
+    widths = window.widths(window.output)
 
     def without(dropped: Shape, node: Node, x: Array) -> Array:
         def taps(values: Array) -> Array:

@@ -80,10 +80,7 @@ def blind_spots(compared: Compared) -> Iterator[Note]:
         if c.judgement and not c.judgement.error.expected_rms and c.status == "ok"
     ]
     flat = [c.names[0] for c in compared.checks if c.passed and c.names[0] not in dead and _saturated(c)]
-    derived = [
-        (c, c.judgement) for c in compared.checks if c.judgement and c.passed and c.judgement.floor.noise
-    ]
-    lost = [check.names[0] for check, judgement in derived if judgement.tolerance >= 1]
+    lost = [c.names[0] for c in compared.checks if c.passed and _lost_in_rounding(c)]
     for layers, state in ((dead, "all zeros"), (flat, "saturated throughout"), (lost, "lost in rounding")):
         if layers:
             yield Note(
@@ -96,6 +93,11 @@ def _saturated(check: Check) -> bool:
     if check.pair.slot.op not in ("Clip", "Sigmoid", "HardSigmoid", "Tanh") or check.pair.count < 2:
         return False
     return bool(check.judgement and np.isclose(check.judgement.error.expected_rms, (1, 6), 1e-6).any())
+
+
+def _lost_in_rounding(check: Check) -> bool:
+    """The derived tolerance is as large as the tensor."""
+    return bool(check.judgement and check.judgement.floor.noise and check.judgement.tolerance >= 1)
 
 
 def _listed(layers: Sequence[str]) -> str:

@@ -11,7 +11,8 @@ from aligner.pairing.outcome import AMBIGUOUS, BY_ORDER, BY_SIZE, inferred
 from aligner.pairing.pair import Unpaired
 from aligner.trace.tensor import Tensor
 
-_LEFT_OUT = ("activation.missing", "norm.missing", "residual.missing")
+_UNARY_LEFT_OUT = ("activation.missing", "norm.missing")
+_LEFT_OUT = (*_UNARY_LEFT_OUT, "residual.missing")
 
 
 def withhold_proofs(
@@ -42,7 +43,7 @@ def _unsure_feed(check: Check, checks: Mapping[str, Check], graph: Graph) -> str
         if feed.finding and feed.finding.cause != "unknown":
             continue
         readers = (node for node in graph.consumers[feed.pair.name] if node.output != check.pair.name)
-        left_out = check.finding.cause in _LEFT_OUT[:2] and any(
+        left_out = check.finding.cause in _UNARY_LEFT_OUT and any(
             n.name in check.finding.nodes for n in readers
         )
         guessed = not feed.finding and feed.pair.matched in (BY_ORDER, BY_SIZE)

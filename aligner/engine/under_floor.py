@@ -12,6 +12,7 @@ from aligner.engine.scene import Scene
 from aligner.judge.precision import FLOAT32
 from aligner.judge.steps import FEWEST_STEPS, exact_rule, grid_of, mismatches, roundings
 from aligner.model import integer
+from aligner.model.grid import Grid
 from aligner.result import Mistake, Noise
 
 _SUBTLE_IN_FLOAT32 = ("norm.eps", "norm.unbiased")
@@ -90,8 +91,16 @@ def _in_fixed_point(scene: Scene, check: Check) -> None:
         unclipped = segment.run([replace(segment.nodes[-1], limits=None)])
         check.noise = fixed_point.noise(port, unclipped, grid)
         biased = fixed_point.truncation(port, segment.output, grid) if check.weighted else None
-        theirs = scene.replay.reference.value(check.pair.name)
-        own_doing = not scene.tainted(check) and (theirs is None or fixed_point.too_small(theirs, grid) > 1)
-        clipped = fixed_point.saturation(check.noise, port.size) if own_doing else None
+        clipped = fixed_point.saturation(check.noise, port.size)
+        if clipped and not _clips_by_itself(scene, check, grid):
+            clipped = None
         if mistake := clipped or biased:
             check.blame([mistake], scene.options, complete=True)
+
+
+def _clips_by_itself(scene: Scene, check: Check, grid: Grid) -> bool:
+    """Its inputs are sound, and the reference's own values do not fit its range either."""
+    if scene.tainted(check):
+        return False
+    theirs = scene.replay.reference.value(check.pair.name)
+    return theirs is None or fixed_point.too_small(theirs, grid) > 1

@@ -15,11 +15,11 @@ _CLOSER = 10  # times
 
 
 def unread(scene: Scene, check: Check) -> Mistake | None:
-    from aligner.causes.patterns.places import summary
-
     witness = _next_layer(scene, check) or _later_layer(scene, check)
     if not witness:
         return None
+    from aligner.causes.patterns.places import summary
+
     where = summary(scene.evidence(check, scene.replay.segment(check.pair.name)))
     return Mistake(
         cause="dump.unread",
@@ -45,12 +45,14 @@ def _next_layer(scene: Scene, check: Check) -> Check | None:
 
 def _later_layer(scene: Scene, check: Check) -> Check | None:
     """The reader's dump may be spoilt too, as when a buffer is shared. The first right one after it tells."""
-    run = [check]
+    run, seen = [check], {check.pair.name}
     for last in run:
         for reader in _failing_readers(scene, last):
             if reader.accumulated and _CLOSER * reader.accumulated.rel_l2 < min(reader.error, check.error, 1):
                 return reader
-            run += [reader] * (reader not in run)
+            if reader.pair.name not in seen:
+                seen.add(reader.pair.name)
+                run.append(reader)
     return None
 
 

@@ -43,11 +43,10 @@ class Blur:
                 spread, peak = max(spread, response.rms), max(peak, response.max_abs)
             spread *= 1 + 3 / math.sqrt(max(segment.output.size, 1))  # a few values give only a rough rms
         own = self.own[0] + self.own[1] * size
+        margin = 2.02 if self.bits else 1.02  # integers may round twice
         return Floor(
             floor.rms + 1.02 * own + 2 * spread,
-            floor.absolute
-            + (2.02 if self.bits else 1.02) * self.own[0]
-            + 3 * peak,  # integers may round twice
+            floor.absolute + margin * self.own[0] + 3 * peak,
             floor.relative + 1.02 * self.own[1],
             floor.noise + _UNIFORM * own + spread,
         )

@@ -30,9 +30,8 @@ def judge(
 
 def floor_of(segment: Segment, precision: Precision, blur: Blur, size: float) -> Floor:
     floor = derive(segment, precision)
-    if (
-        roundings(segment) and not grid_of(segment) and segment.output.size
-    ):  # integer layers, and float ones after them
+    # Integer layers, and float ones after them.
+    if roundings(segment) and not grid_of(segment) and segment.output.size:
         more = flips(segment, step_beyond(segment))
         floor = Floor(
             floor.rms + more.rms, floor.absolute + more.absolute, floor.relative, floor.noise + more.noise

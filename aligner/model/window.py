@@ -63,6 +63,14 @@ class Window:
         axes = zip(output, self.size, self.reach, self.strides, self.before, strict=True)
         return tuple((o - 1) * s + k - n - b for o, n, k, s, b in axes)
 
+    def pads_after(self, output: Shape) -> Shape:
+        """The padding behind the input that `output` windows need."""
+        return tuple(max(pad, 0) for pad in self.trailing(output))
+
+    def widths(self, output: Shape) -> list[tuple[int, int]]:
+        """All the padding that they need, as `np.pad` takes it."""
+        return [(0, 0), (0, 0), *zip(self.before, self.pads_after(output), strict=True)]
+
     def around(self, outputs: Sequence[slice]) -> tuple[list[slice], Shape]:
         """The part of the input, and the pads, that make just these outputs along the first axes."""
         part, before, after = [], list(self.before), list(self.after)

@@ -82,8 +82,7 @@ def last_conv(view: View) -> Convolution | None:
         ):
             return None
         x, weights, window = _as_a_convolution(x, weights, window)
-    widths = zip(window.before, np.maximum(window.trailing(site.y.shape[2:]), 0), strict=True)
-    padded = np.pad(x, [(0, 0), (0, 0), *widths])
+    padded = np.pad(x, window.widths(site.y.shape[2:]))
     return Convolution(site, padded, weights, window, np.where(known, view.error / slope, np.nan))
 
 

@@ -110,8 +110,7 @@ def _sites(view: View, ops: Sequence[str]) -> list[Site]:
 
 def _pool(view: View, site: Site) -> Pattern | None:
     y, window = site.y, site.window
-    ends = zip(window.before, np.maximum(window.trailing(y.shape[2:]), 0), strict=True)
-    padded = np.pad(site.x, [(0, 0), (0, 0), *ends], "edge")
+    padded = np.pad(site.x, window.widths(y.shape[2:]), "edge")
     taps = np.array([padded[:, :, *part] for _, part in window.taps()])
     groups = np.array_split(taps, min(len(taps), 16))
     terms = np.array([*(group.mean(0) for group in groups), taps.max(0), taps.min(0), np.median(taps, 0)])
