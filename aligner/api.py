@@ -74,8 +74,8 @@ def comparison(
     if port.model:
         from aligner.engine.whole_model import WholeModelComparison
 
-        if graph and path and not options.weight_bits and _has_bytes(port.model) and not _has_bytes(path):
-            options = msgspec.structs.replace(options, weight_bits=8)
+        if graph and path and not options.weight_bits:
+            graph, options = _for_a_twin(graph, path, port.model, options)
         return WholeModelComparison(reference, port, graph, options, own_model=model is None)
     return Comparison(reference, port, graph, options, own_model=model is None)
 
@@ -147,10 +147,17 @@ def open_model(path: Path) -> Graph:
     return graph
 
 
-def _has_bytes(model: Path) -> bool:
+def _for_a_twin(graph: Graph, path: Path, twin: Path, options: Options) -> tuple[Graph, Options]:
+    """If only the port's model has weights in bytes, allow for them in the layers that have them."""
+    from aligner.model.twins import beside_twin
+
     with suppress(AlignError):  # a port's dump is of use without its model
-        return bool(_reader(model).has_byte_weights(model))
-    return False
+        theirs = _reader(twin).stored_weights(twin)
+        if any(w.in_bytes for w in theirs) and not any(
+            w.in_bytes for w in _reader(path).stored_weights(path)
+        ):
+            return beside_twin(graph, theirs), msgspec.structs.replace(options, weight_bits=8)
+    return graph, options
 
 
 def _reader(model: Path) -> Any:

@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
@@ -34,6 +35,22 @@ def test_a_dynamically_quantised_model_passes_against_its_float_twin(tmp_path):
     report = aligner.compare(model, tmp_path / "bytes.onnx", inputs=tiny.picture())
     assert report.verdict == "aligned"
     assert sum(note.cause == "quant.noise" for note in report.notes) == 3
+
+
+@pytest.mark.parametrize(("eps", "causes"), [(1e-5, set()), (1e-3, {"norm.eps"})])
+def test_the_layers_that_a_quantiser_leaves_alone_are_judged_as_floats(tmp_path, eps, causes):
+    from onnxruntime.quantization import quantize_dynamic
+
+    model = tiny.write_model(tmp_path / "float.onnx")
+    twin = onnx.load(model)
+    for node in twin.graph.node:
+        if node.op_type == "BatchNormalization":
+            node.attribute.append(helper.make_attribute("epsilon", eps))
+    quantize_dynamic(twin, tmp_path / "bytes.onnx", op_types_to_quantize=["MatMul"])
+    report = aligner.compare(model, tmp_path / "bytes.onnx", inputs=tiny.picture())
+    assert {finding.cause for finding in report.findings} == causes
+    assert (report.verdict == "aligned") == (not causes)
+    assert [layer.layer for layer in report.layers if layer.noise] == ["logits"]
 
 
 @pytest.fixture

@@ -18,8 +18,9 @@ from aligner.judge.precision import FLOAT32, precision_of
 from aligner.judge.scales import hidden_step, is_binary
 from aligner.judge.steps import grid_of, step_floor, table_allowance
 from aligner.judge.verdict import judge
+from aligner.model.graph import Graph
 from aligner.model.integer import TABLES
-from aligner.model.node import COPIES, INPUT, LINEAR, RECURRENT
+from aligner.model.node import COPIES, INPUT, LINEAR, RECURRENT, Node
 from aligner.model.operators import ReplayError
 from aligner.model.segment import Segment
 from aligner.pairing.pair import Axes, Pair
@@ -82,11 +83,21 @@ def describe(check: Check, segment: Segment, replay: Replay, options: Options) -
     """Fill in what follows from the layer's segment."""
     ops = [node.op for node in segment.nodes if node.op not in (INPUT, *COPIES)] or [segment.nodes[-1].op]
     check.op = " + ".join(ops) if len(ops) <= 4 else f"{len(ops)} nodes"
-    layers = (node for node in segment.nodes if node.op in (*LINEAR, *RECURRENT, "Gather"))
-    fixed = (replay.graph.constants, replay.graph.static)
-    check.weighted = any(name in names for node in layers for name in node.inputs for names in fixed)
+    check.weighted = bool(_weighted(segment, replay.graph))
     check.feeds = tuple(sorted(replay.placed.keys() & segment.feeds, key=replay.graph.position.__getitem__))
     check.blur = _blur(check, segment, replay, options)
+
+
+def _weighted(segment: Segment, graph: Graph) -> list[Node]:
+    layers = (node for node in segment.nodes if node.op in (*LINEAR, *RECURRENT, "Gather"))
+    return [node for node in layers if any(n in graph.constants or n in graph.static for n in node.inputs)]
+
+
+def _weight_bits(segment: Segment, graph: Graph, options: Options) -> int:
+    if not options.weight_bits or graph.grids:
+        return 0
+    quantised = any(graph.unquantised.isdisjoint(node.inputs) for node in _weighted(segment, graph))
+    return options.weight_bits if quantised else 0
 
 
 def _blur(check: Check, segment: Segment, replay: Replay, options: Options) -> Blur:
@@ -108,7 +119,7 @@ def _blur(check: Check, segment: Segment, replay: Replay, options: Options) -> B
         step = hidden_step(replay.read(pair), bits)  # it may be dequantised
     ops = [node.op for node in segment.nodes if node.op not in (INPUT, *COPIES)]
     steps = 0.5 + (table_allowance(bits) if ops and ops[-1] in TABLES and bits <= 16 else 0)
-    narrow = (options.weight_bits or 0) * (check.weighted and not replay.graph.grids)
+    narrow = _weight_bits(segment, replay.graph, options)
     only_input = not ops and segment.nodes[-1].op == INPUT
     return Blur((lost + steps * step, relative), printed, 0 if only_input else bits, replay.graph, narrow)
 

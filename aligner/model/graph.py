@@ -46,6 +46,8 @@ class Graph:
     """By output."""
     grids: Mapping[str, Grid] = field(default_factory=dict)
     """For the tensors and constants that are stored as integers. All values in a graph are real."""
+    unquantised: frozenset[str] = frozenset()
+    """The weights that are still float32 in a port that is a quantised twin of this model."""
 
     @cached_property
     def producer(self) -> dict[str, Node]:

@@ -19,6 +19,7 @@ from aligner.model.graph import Graph, Input, outside
 from aligner.model.lowering import lower
 from aligner.model.node import INPUT, RECURRENT, Node
 from aligner.model.qdq import dequantised, is_quantised
+from aligner.model.twins import Stored
 from aligner.trace.index import inside
 from aligner.trace.tensor import Array
 
@@ -47,9 +48,11 @@ def read_graph(path: Path) -> Graph:
     return lower(dequantised(graph)[0] if is_quantised(graph) else graph)
 
 
-def has_byte_weights(path: Path) -> bool:
-    types = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
-    return any(len(t.dims) > 1 and t.data_type in types for t in read_model(path).graph.initializer)
+def stored_weights(path: Path) -> list[Stored]:
+    tensors = (tensor for tensor in read_model(path).graph.initializer if len(tensor.dims) > 1)
+    return [
+        Stored(onnx.helper.tensor_dtype_to_np_dtype(t.data_type).name, math.prod(t.dims)) for t in tensors
+    ]
 
 
 def as_written(model: onnx.ModelProto, constants: Mapping[str, Array]) -> Graph:
